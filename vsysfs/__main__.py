@@ -1,0 +1,3 @@
+from vsysfs.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Mounts, a container's device nodes and the control protocol. Standard library only."""

@@ -1,0 +1,25 @@
+"""What a policy may know about a container."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Container:
+    id: str
+    name: str = ""  # for logs: "namespace/pod/container" where the engine tells it
+    namespace: str | None = None  # the Kubernetes namespace
+    labels: Mapping[str, str] = field(default_factory=dict)  # the pod's; only NRI tells them
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    nodes: frozenset[int] = frozenset()  # the device numbers of the character nodes it was granted
+    privileged: bool = False
+    pause: bool = False
+    #: The views that it asked for as CDI devices, or that `precreate` or NRI granted it.
+    views: tuple[str, ...] = ()
+    masked: tuple[str, ...] = ()  # the runtime's `maskedPaths`
+    own_dev: bool = False  # /dev is the runtime's tmpfs, and not the host's or the image's folder
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.id[:12]})" if self.name else self.id[:64]

@@ -1,0 +1,20 @@
+"""The errors that users see: one line and an exit code, never a traceback."""
+
+
+class Failure(Exception):
+    """Something went wrong that the message explains, with its remedy where there is one."""
+
+    exit_code = 1
+
+
+class BadInput(Failure):
+    """A policy, host, name or option that the user must correct."""
+
+    exit_code = 2
+
+
+def describe(error: BaseException) -> str:
+    """One line for an error, without Python's `[Errno N]`."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return " ".join(str(error).splitlines()) or type(error).__name__

@@ -1,0 +1,108 @@
+"""System calls that Python lacks. Each raises OSError. The numbers from 424 up are the same on every CPU."""
+
+import ctypes
+import os
+import struct
+
+AT_FDCWD = -100
+CLONE_NEWNS = 0x20000
+CLONE_NEWUSER = 0x10000000
+MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8
+MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 0x1000, 0x4000, 0x40000, 0x80000
+MNT_FORCE, MNT_DETACH, UMOUNT_NOFOLLOW = 1, 2, 8
+RESOLVE_NO_MAGICLINKS, RESOLVE_NO_SYMLINKS, RESOLVE_BENEATH, RESOLVE_IN_ROOT = 2, 4, 8, 16
+
+_AT_EMPTY_PATH, _AT_RECURSIVE = 0x1000, 0x8000
+_PIVOT_ROOT = {"x86_64": 155, "aarch64": 41, "riscv64": 41, "ppc64le": 203, "s390x": 217}
+_libc = ctypes.CDLL(None, use_errno=True)
+_syscall = _libc.syscall
+_open_how = struct.Struct("QQQ").pack
+_OPEN_HOW_SIZE = ctypes.c_long(24)
+
+
+def _check(result: int, subject: str) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), subject)
+    return result
+
+
+def _call(number: int, subject: str, *args: int | bytes | None) -> int:
+    return _check(_syscall(number, *(ctypes.c_long(a) if isinstance(a, int) else a for a in args)), subject)
+
+
+def openat2(folder: int, path: str, flags: int, resolve: int) -> int:
+    how = _open_how(flags | os.O_CLOEXEC, 0, resolve)
+    return _check(_syscall(437, folder, os.fsencode(path or "."), how, _OPEN_HOW_SIZE), path)
+
+
+def clone_tree(fd: int, *, recursive: bool = False, read_only: bool = False) -> int:
+    """A detached bind mount of `fd`. It is private, or mounts made on it would spread to the original."""
+    depth = _AT_RECURSIVE if recursive else 0
+    clone = _call(428, "open_tree", fd, b"", 1 | os.O_CLOEXEC | _AT_EMPTY_PATH | depth)
+    set_mount(clone, MS_PRIVATE, recursive=recursive, read_only=read_only)
+    return clone
+
+
+def set_mount(fd: int, propagation: int = 0, *, recursive: bool = False, read_only: bool = False) -> None:
+    attr = struct.pack("QQQQ", int(read_only), 0, propagation, 0)
+    _call(
+        442, "mount_setattr", fd, b"", _AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0), attr, len(attr)
+    )
+
+
+def move_mount(source: int, target: int) -> None:
+    _call(429, "move_mount", source, b"", target, b"", 0x4 | 0x40)
+
+
+def new_tmpfs() -> int:
+    """A detached, empty tmpfs on which device nodes work."""
+    context = _call(430, "fsopen", b"tmpfs", 1)
+    try:
+        for key, value in ((b"source", b"vsysfs"), (b"mode", b"755"), (b"size", b"64k")):
+            _call(431, "fsconfig", context, 1, key, value, 0)
+        _call(431, "fsconfig", context, 6, None, None, 0)
+        return _call(432, "fsmount", context, 1, MS_NOSUID | MS_NOEXEC)
+    finally:
+        os.close(context)
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, data: str = "") -> None:
+    names = (os.fsencode(text) for text in (source, target, kind))
+    _check(_libc.mount(*names, ctypes.c_ulong(flags), data.encode()), target)
+
+
+def umount(target: str, flags: int = MNT_DETACH) -> None:
+    _check(_libc.umount2(os.fsencode(target), flags | UMOUNT_NOFOLLOW), target)
+
+
+def pivot_here() -> None:
+    """Makes the working folder the root, and drops every other mount of this namespace."""
+    _call(_PIVOT_ROOT[os.uname().machine], "pivot_root", b".", b".")
+    umount(".")
+
+
+def unshare(flags: int) -> None:
+    _check(_libc.unshare(flags), "unshare")
+
+
+def setns(fd: int, kind: int) -> None:
+    _check(_libc.setns(fd, kind), "setns")
+
+
+def signalfd(signals: set[int]) -> int:
+    mask = struct.pack("Q", sum(1 << (number - 1) for number in signals)).ljust(128, b"\0")
+    return _check(_libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK), "signalfd")
+
+
+def die_with_parent() -> None:
+    _check(_libc.prctl(1, ctypes.c_ulong(9)), "prctl")
+
+
+def may_mount() -> bool:
+    """Whether this process has CAP_SYS_ADMIN over its mount namespace."""
+    try:
+        os.close(_call(430, "fsopen", b"tmpfs", 1))
+    except PermissionError:
+        return False
+    return True

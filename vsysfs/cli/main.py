@@ -1,0 +1,47 @@
+"""The `vsysfs` command."""
+
+import importlib
+import pkgutil
+import sys
+from typing import Annotated
+
+import typer
+
+from vsysfs.attach.errors import Failure, describe
+from vsysfs.cli import commands
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"vsysfs {version('vsysfs')}")
+        raise typer.Exit
+
+
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Gives each container a /sys and /dev/infiniband with only its own GPUs and RDMA ports."""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_top)
+    for module in pkgutil.iter_modules(commands.__path__):
+        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="vsysfs")
+    except (Failure, OSError) as error:
+        print(f"vsysfs: {describe(error)}", file=sys.stderr)
+        sys.exit(error.exit_code if isinstance(error, Failure) else 1)

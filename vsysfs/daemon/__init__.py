@@ -1,0 +1,1 @@
+"""The running daemon: keeper, worker, views by container, control socket, NRI and saved state."""

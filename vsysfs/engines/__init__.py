@@ -1,0 +1,1 @@
+"""CDI specs, and wiring up container engines."""

@@ -1,0 +1,1 @@
+"""The FUSE filesystem: operations, inode tables and the kernel connection."""

@@ -1,0 +1,1 @@
+"""What the machine has: the scan, events, captures and simulated hosts."""

@@ -1,0 +1,149 @@
+"""Read-only access to a host's files, through descriptors, so that no link leads outside them."""
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from vsysfs.attach import linux
+
+_CONFINED = linux.RESOLVE_NO_SYMLINKS | linux.RESOLVE_BENEATH
+_MAX_LINKS = 40
+READ_SIZE = 65536
+
+
+class Tree:
+    """One folder, such as /sys. Paths are relative to it, and "" is the folder itself.
+
+    `lstat`, `readlink`, `listdir` and `read` follow no link, in any component, and raise OSError.
+    `resolve`, `text` and `names` follow links inside the tree, and treat what is missing as normal.
+    """
+
+    def __init__(self, fd: int, read_errors: Mapping[str, int] | None = None) -> None:
+        """Takes `fd` over. `read_errors` holds the errno that a replayed file gave when it was captured."""
+        self.fd = fd
+        self.read_errors = read_errors or {}
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], read_errors: Mapping[str, int] | None = None) -> Self:
+        return cls(os.open(path, os.O_PATH | os.O_DIRECTORY), read_errors)
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, -1
+        os.close(fd)
+
+    def examine(self, path: str) -> tuple[os.stat_result, str]:
+        """A path's status and, if it is a link, its text."""
+        fd = linux.openat2(self.fd, path, os.O_PATH | os.O_NOFOLLOW, _CONFINED)
+        try:
+            status = os.fstat(fd)
+            return status, os.readlink("", dir_fd=fd) if stat.S_ISLNK(status.st_mode) else ""
+        finally:
+            os.close(fd)
+
+    def lstat(self, path: str) -> os.stat_result:
+        return self.examine(path)[0]
+
+    def readlink(self, path: str) -> str:
+        text = self.examine(path)[1]
+        if not text:
+            raise OSError(errno.EINVAL, "Not a link", path)
+        return text
+
+    def exists(self, path: str) -> bool:
+        try:
+            self.examine(path)
+        except OSError:
+            return False
+        return True
+
+    def listdir(self, path: str) -> list[str]:
+        fd = linux.openat2(self.fd, path, os.O_RDONLY | os.O_DIRECTORY, _CONFINED)
+        try:
+            return os.listdir(fd)
+        finally:
+            os.close(fd)
+
+    def read(self, path: str, size: int = READ_SIZE, offset: int = 0, *, wait: bool = False) -> bytes:
+        """Up to `size` bytes. Only with `wait` does a FIFO, which stands for a stuck attribute, block."""
+        if code := self.read_errors.get(path):
+            raise OSError(code, os.strerror(code), path)
+        fd = linux.openat2(
+            self.fd, path, os.O_RDONLY | os.O_NOCTTY | (0 if wait else os.O_NONBLOCK), _CONFINED
+        )
+        try:
+            if offset:
+                os.lseek(fd, offset, os.SEEK_SET)
+            data = b""
+            while len(data) < size and (chunk := os.read(fd, size - len(data))):
+                data += chunk
+            return data
+        finally:
+            os.close(fd)
+
+    def resolve(self, path: str) -> str | None:
+        """The path with no link left in it, or None if it is missing or leaves the tree."""
+        done: list[str] = []
+        todo = path.split("/")[::-1]
+        links = 0
+        while todo:
+            name = todo.pop()
+            if name == "..":
+                if not done:
+                    return None
+                done.pop()
+            elif name not in ("", "."):
+                try:
+                    text = self.examine("/".join([*done, name]))[1]
+                except OSError:
+                    return None
+                if not text:
+                    done.append(name)
+                elif text.startswith("/") or (links := links + 1) > _MAX_LINKS:
+                    return None
+                else:
+                    todo += text.split("/")[::-1]
+        return "/".join(done)
+
+    def text(self, path: str) -> str | None:
+        """An attribute's value without its newline, or None if it cannot be read."""
+        try:
+            return self.read(path).decode(errors="replace").strip("\0\n ")
+        except OSError as error:
+            real = self.resolve(path) if error.errno == errno.ELOOP else None
+            return None if real is None else self.text(real)
+
+    def names(self, path: str) -> list[str]:
+        """A folder's sorted names, or none if it cannot be listed."""
+        try:
+            return sorted(self.listdir(path))
+        except OSError as error:
+            real = self.resolve(path) if error.errno == errno.ELOOP else None
+            return [] if real is None else self.names(real)
+
+
+@dataclass(frozen=True)
+class Host:
+    """The files of a live or replayed machine."""
+
+    sys: Tree
+    proc: Tree | None
+    #: The folder that holds a replayed host's sys/; None for the live machine.
+    folder: str | None
+    #: Character nodes in a folder below /dev, such as "nvidia-caps-imex-channels": name to device number.
+    dev_nodes: Callable[[str], Mapping[str, int]]
+    #: The names of the interfaces that have an IP address right now.
+    addressed: Callable[[], frozenset[str]]
+    #: False for a capture whose modes are its maker's umask, and so do not tell which files are root's.
+    true_modes: bool = True
+
+    @property
+    def live(self) -> bool:
+        return self.folder is None
+
+    def close(self) -> None:
+        self.sys.close()
+        if self.proc:
+            self.proc.close()

@@ -1,0 +1,1 @@
+"""Which devices a view gets: YAML models, selectors and what a container was granted."""

@@ -1,0 +1,52 @@
+"""The devices of one view. This module is all that serving a view needs of the package, so it stays light."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from vsysfs.host.inventory import Inventory, Node
+
+Peermem = Literal["auto", "always", "never"]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Names devices by what survives a replug: addresses, and `Adapter.key`."""
+
+    view: str | None = None  # the policy's name for it
+    gpus: frozenset[str] = frozenset()
+    nvswitches: frozenset[str] = frozenset()
+    ports: frozenset[tuple[str, int]] = frozenset()  # adapter key, port number
+    #: RDMA functions that had no adapter when they were chosen. One that they get later shows whole.
+    bare_functions: frozenset[str] = frozenset()
+    mad: frozenset[tuple[str, int, str]] = frozenset()  # adapter key, port number, "umad" or "issm"
+    imex_channels: frozenset[int] = frozenset()
+    peermem: Peermem = "auto"
+    peer_stubs: bool = False
+    #: Why each device was chosen, by address or `<adapter key>:<port>`; and, by policy key ("gpus", "rdma",
+    #: "nvswitches", "umad", "peermem", "peer_stubs"), the rule and line that left the rest out.
+    reasons: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    def ports_on(self, inventory: Inventory) -> dict[str, frozenset[int]]:
+        """The assigned port numbers of each adapter that the host has now, by adapter key."""
+        found: dict[str, frozenset[int]] = {}
+        for key, number in self.ports:
+            if key in inventory.adapter_by_key:
+                found[key] = found.get(key, frozenset()) | {number}
+        for address in self.bare_functions:
+            if adapter := inventory.adapter_by_key.get(address):
+                found[address] = frozenset(port.number for port in adapter.ports)
+        return found
+
+    def rdma_nodes(self, inventory: Inventory) -> list[Node]:
+        """What /dev/infiniband holds."""
+        nodes: list[Node | None] = []
+        assigned = self.ports_on(inventory)
+        for key in sorted(assigned):
+            adapter = inventory.adapter_by_key[key]
+            nodes.append(adapter.uverbs)
+            for port in adapter.ports:
+                nodes.append(port.umad if (key, port.number, "umad") in self.mad else None)
+                nodes.append(port.issm if (key, port.number, "issm") in self.mad else None)
+        nodes.append(inventory.rdma_cm if assigned else None)
+        return [node for node in nodes if node]

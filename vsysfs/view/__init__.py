@@ -1,0 +1,1 @@
+"""Which paths show, what is synthesized, and why. No FUSE and no trio."""
