@@ -1,0 +1,28 @@
+"""What to mount in a container so that it has its view. Applying a plan again changes nothing."""
+
+from typing import TypedDict
+
+
+class PlannedNode(TypedDict):
+    name: str
+    rdev: int
+    mode: int
+
+
+class Plan(TypedDict):
+    #: The view's folder in the FUSE mount.
+    folder: str
+    #: Bind the replayed host's own devices/ in first.
+    replayed: bool
+    #: Folders of /sys to cover with the view's.
+    covers: list[str]
+    #: Folders of /sys that the view has, to be added if the real sysfs lacks them.
+    grafts: list[str]
+    #: What /dev/infiniband holds.
+    rdma_nodes: list[PlannedNode]
+    #: Device numbers that must have no node in /dev.
+    hidden_nodes: list[int]
+    #: Names to take out of folders of /proc; None for all.
+    hidden_in_proc: dict[str, list[str] | None]
+    #: /dev is the runtime's own tmpfs, so that nodes can simply be removed.
+    own_dev: bool

@@ -1,0 +1,89 @@
+"""Chooses the parts of /sys that the daemon must serve. The kernel keeps all the rest."""
+
+import posixpath
+
+from vsysfs.attach.plan import Plan, PlannedNode
+from vsysfs.host.inventory import Inventory, Node, Role
+from vsysfs.host.tree import Host
+from vsysfs.view.paths import VIRTUAL_NET
+from vsysfs.view.peermem import MEMORY_PEERS
+from vsysfs.view.view import View, node_mode
+
+#: Never devices/ or kernel/ whole: every process reads devices/system and kernel/mm, daemon or no daemon.
+_ALWAYS = (
+    *("block", "bus", "class", "dev", "module"),
+    *("kernel/irq", "kernel/iommu_groups", "kernel/pci_switch_link", "kernel/debug", MEMORY_PEERS),
+)
+_CAN_NAME_DEVICES = ("pci", "virtual", "platform", "LNXSYSTM", "vmbus")
+_IOMMU_CLASS = 0x0806
+
+
+def _settled_roots(inventory: Inventory) -> set[str]:
+    """Root buses of nothing but chipset functions, where no device can arrive: a Xeon's uncore, above all."""
+    slotted = {":".join(address.split(":")[:2]) for address in inventory.slots.values()} | {"0000:00"}
+    roots = {function.root for function in inventory.functions.values()}
+    for function in inventory.functions.values():
+        plain = function.role is Role.OTHER and function.pci_class >> 16 in (0x05, 0x06, 0x08, 0x11)
+        if (
+            not plain
+            or function.sriov
+            or function.pci_class >> 8 == _IOMMU_CLASS
+            or function.address[:-5] in slotted
+        ):
+            roots.discard(function.root)
+    return roots
+
+
+class Planner:
+    """Makes the plans for all views of one inventory."""
+
+    def __init__(self, host: Host, inventory: Inventory) -> None:
+        self._inventory = inventory
+        # A replayed host's files can be bound in as they are, if everyone can read them.
+        self._replayed = not host.live and host.true_modes and host.sys.exists(VIRTUAL_NET)
+        if host.live or self._replayed:
+            tops = {
+                f"devices/{name}" for name in host.sys.names("devices") if name.startswith(_CAN_NAME_DEVICES)
+            }
+            paths = [device.path for device in (*inventory.functions.values(), *inventory.adapters)]
+            tops.update("/".join(path.split("/")[:2]) for path in paths if path.startswith("devices/"))
+            self._covers = [*sorted(tops - _settled_roots(inventory)), *_ALWAYS]
+        else:
+            self._covers = ["devices", *_ALWAYS]
+        nodes: list[Node | None] = [inventory.rdma_cm, *inventory.imex_channels.values()]
+        nodes += [node for gpu in inventory.gpus for node in gpu.nodes]
+        nodes += [switch.node for switch in inventory.nvswitches]
+        for adapter in inventory.adapters:
+            nodes += [adapter.uverbs, *(node for port in adapter.ports for node in (port.umad, port.issm))]
+        self.managed_nodes = frozenset(node.rdev for node in nodes if node)
+
+    def plan(self, view: View, folder: str, *, own_dev: bool, container: bool) -> Plan:
+        inventory, assignment = self._inventory, view.scope.assignment
+        kept: list[Node | None] = [
+            *view.scope.nodes,
+            *map(inventory.imex_channels.get, assignment.imex_channels),
+        ]
+        kept += [node for gpu in inventory.gpus if gpu.address in assignment.gpus for node in gpu.nodes]
+        kept += [switch.node for switch in inventory.nvswitches if assignment.nvswitches]
+        in_proc: dict[str, list[str] | None] = {
+            "driver/nvidia/gpus": [g.address for g in inventory.gpus if g.address not in assignment.gpus],
+            "driver/nvidia-nvswitch/devices": [
+                s.address for s in inventory.nvswitches if s.address not in assignment.nvswitches
+            ],
+        }
+        # A covered /proc stops a job from starting rootless containers. A container's is covered anyway.
+        if container:
+            in_proc["bus/pci"] = None
+        return Plan(
+            folder=folder,
+            replayed=self._replayed,
+            covers=self._covers,
+            grafts=[MEMORY_PEERS] if view.verdict(f"sys/{MEMORY_PEERS}").entry else [],
+            rdma_nodes=[
+                PlannedNode(name=posixpath.basename(node.path), rdev=node.rdev, mode=node_mode(node))
+                for node in view.scope.nodes
+            ],
+            hidden_nodes=sorted(self.managed_nodes - {node.rdev for node in kept if node}),
+            hidden_in_proc=in_proc,
+            own_dev=own_dev,
+        )

@@ -1,0 +1,95 @@
+"""Which of the host's devices a view holds, worked out once for each inventory."""
+
+import posixpath
+from collections.abc import Iterable
+
+from vsysfs.host.inventory import Inventory, Role
+from vsysfs.policy.assignment import Assignment
+
+
+class Layout:
+    """What all views of one inventory share."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self.inventory = inventory
+        functions = inventory.functions.values()
+        above_managed = {above for f in functions if f.role.managed for above in f.ancestors}
+        #: Shown in every view: whatever is not managed, with the bridges that lead to it.
+        self.common: set[str] = set()
+        #: Bridges that lead nowhere, each with the bridge whose fate it shares.
+        self.idle: dict[str, str] = {}
+        self.by_slot: dict[str, list[str]] = {}
+        self.by_root: dict[str, list[str]] = {}
+        for function in functions:
+            address = function.address
+            anchor = next((a for a in reversed(function.ancestors) if a in above_managed), None)
+            if function.role is Role.BRIDGE and anchor and address not in above_managed:
+                self.idle[address] = anchor
+            elif function.role is Role.OTHER or not (function.role.managed or address in above_managed):
+                self.common.update((address, *function.ancestors))
+            self.by_slot.setdefault(address[:-2], []).append(address)
+            self.by_root.setdefault(function.root, []).append(address)
+        #: The port of each netdev that belongs to a PCI adapter, by the netdev's folder.
+        self.port_of: dict[str, tuple[str, int]] = {
+            netdev.path: (adapter.key, port.number)
+            for adapter in inventory.adapters
+            for port in adapter.ports
+            for netdev in port.netdevs
+            if adapter.address and f"/{adapter.address}/" in netdev.path
+        }
+        self.adapter_at = {adapter.path: adapter for adapter in inventory.adapters}
+        self.adapter_names = frozenset(adapter.name for adapter in inventory.adapters)
+
+
+class Scope:
+    def __init__(self, layout: Layout, assignment: Assignment) -> None:
+        self.inventory = inventory = layout.inventory
+        self.assignment = assignment
+        self.layout = layout
+        self.ports = assignment.ports_on(inventory)
+        adapters = [inventory.adapter_by_key[key] for key in self.ports]
+        self.adapter_names = frozenset(adapter.name for adapter in adapters)
+        self.nodes = assignment.rdma_nodes(inventory)
+
+        #: The assigned adapters' folders and those of their nodes, with their inode numbers.
+        self.rdma_folders = {adapter.path: adapter.inode for adapter in adapters}
+        self.rdma_folders.update((node.sys_path, node.inode) for node in self.nodes if node.sys_path)
+        self.rdma_classes = {posixpath.dirname(path) for path in self.rdma_folders}
+        #: The assigned ports' netdevs: name to folder.
+        self.netdevs = {
+            netdev.name: netdev.path
+            for adapter in adapters
+            for port in adapter.ports
+            if port.number in self.ports[adapter.key]
+            for netdev in port.netdevs
+        }
+
+        rdma = {adapter.address for adapter in adapters if adapter.address} | assignment.bare_functions
+        parts = [part for gpu in inventory.gpus if gpu.address in assignment.gpus for part in gpu.parts]
+        self.functions = self.with_ancestors([*assignment.gpus, *parts, *assignment.nvswitches, *rdma])
+
+        # NCCL rewrites an adapter's address to function 0, and to device 0 as well, and reads that folder.
+        stubs = {a[:-cut] + tail for a in rdma & self.functions for cut, tail in ((1, "0"), (4, "00.0"))}
+        if assignment.peer_stubs:
+            stubs.update(gpu.address for gpu in inventory.gpus)
+        #: Hidden functions of which the identity files remain: address to folder.
+        self.stubs = {
+            a: inventory.functions[a].path for a in stubs if a in inventory.functions and not self.has(a)
+        }
+        self.functions |= self.with_ancestors(self.stubs) - self.stubs.keys()
+
+    def with_ancestors(self, addresses: Iterable[str]) -> set[str]:
+        known = self.inventory.functions
+        return {a for address in addresses if address in known for a in (address, *known[address].ancestors)}
+
+    def has(self, address: str) -> bool:
+        if address in self.layout.common or address in self.functions:
+            return True
+        anchor = self.layout.idle.get(address)
+        return anchor is not None and self.has(anchor)
+
+    def why(self, key: str, fallback: str) -> str:
+        """The policy's reason for a device or key, in brackets."""
+        reasons = self.assignment.reasons
+        reason = reasons.get(key) or reasons.get(fallback)
+        return f" ({reason})" if reason else ""
