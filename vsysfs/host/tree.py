@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from vsysfs.attach import linux
 
 _CONFINED = linux.RESOLVE_NO_SYMLINKS | linux.RESOLVE_BENEATH
 _MAX_LINKS = 40
+_PLAIN_LINK = re.compile(r"(\.\./)*([^./][^/]*/)*[^./][^/]*")
 READ_SIZE = 65536
 
 
@@ -21,10 +23,13 @@ class Tree:
     `resolve`, `text` and `names` follow links inside the tree, and treat what is missing as normal.
     """
 
-    def __init__(self, fd: int, read_errors: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self, fd: int, read_errors: Mapping[str, int] | None = None, *, replayed: bool = False
+    ) -> None:
         """Takes `fd` over. `read_errors` holds the errno that a replayed file gave when it was captured."""
         self.fd = fd
         self.read_errors = read_errors or {}
+        self.replayed = replayed
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], read_errors: Mapping[str, int] | None = None) -> Self:
@@ -70,6 +75,9 @@ class Tree:
         """Up to `size` bytes. Only with `wait` does a FIFO, which stands for a stuck attribute, block."""
         if code := self.read_errors.get(path):
             raise OSError(code, os.strerror(code), path)
+        # Unlike sysfs, a plain folder can hold a device node, and merely opening one can act on hardware.
+        if self.replayed and stat.S_IFMT(self.lstat(path).st_mode) in (stat.S_IFCHR, stat.S_IFBLK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES), path)
         fd = linux.openat2(
             self.fd, path, os.O_RDONLY | os.O_NOCTTY | (0 if wait else os.O_NONBLOCK), _CONFINED
         )
@@ -114,6 +122,27 @@ class Tree:
         except OSError as error:
             real = self.resolve(path) if error.errno == errno.ELOOP else None
             return None if real is None else self.text(real)
+
+    def number(self, path: str, base: int = 10) -> int | None:
+        """An attribute's value, or None if it cannot be read or is no number."""
+        try:
+            return int(self.text(path) or "", base)
+        except ValueError:
+            return None
+
+    def follow(self, path: str) -> str | None:
+        """As `resolve`, but in two calls for a link of the kernel's usual form, `../../devices/...`."""
+        try:
+            text = self.examine(path)[1]
+            if not text:
+                return path
+            if _PLAIN_LINK.fullmatch(text):
+                target = os.path.normpath(os.path.join(os.path.dirname(path), text))
+                if target != "." and not self.examine(target)[1]:
+                    return target
+        except OSError:
+            pass
+        return self.resolve(path)
 
     def names(self, path: str) -> list[str]:
         """A folder's sorted names, or none if it cannot be listed."""

@@ -1,0 +1,66 @@
+"""Opens the live machine or a replayed one. The FUSE worker starts through here, so imports stay light."""
+
+import contextlib
+import functools
+import os
+import stat
+from collections.abc import Mapping
+
+from vsysfs.attach import linux
+from vsysfs.attach.errors import BadInput
+from vsysfs.host.interfaces import addressed_interfaces
+from vsysfs.host.manifest import Manifest
+from vsysfs.host.nodes import implied_nodes, live_nodes
+from vsysfs.host.tree import Host, Tree
+
+
+def open_host(folder: str | None) -> Host:
+    """The host whose sys/ is in `folder`, or this machine. The caller closes it."""
+    if folder is None:
+        return Host(Tree.open("/sys"), Tree.open("/proc"), None, live_nodes, addressed_interfaces)
+    return open_replayed(folder, folder)
+
+
+def open_replayed(folder: str, shown: str) -> Host:
+    """`shown` names the host in messages."""
+    with contextlib.closing(Tree(os.open(folder, os.O_PATH | os.O_DIRECTORY), replayed=True)) as top:
+        manifest = Manifest.load(top, shown)
+        sys_path, proc_path = _find_part(top, "sys", shown), _find_part(top, "proc", shown)
+        if sys_path is None:
+            raise BadInput(f"{shown} holds no sys/ folder")
+        sys = _open_part(top, sys_path, manifest.read_errors)
+        proc = None if proc_path is None else _open_part(top, proc_path, {})
+
+    @functools.cache
+    def all_nodes() -> Mapping[str, int]:
+        return implied_nodes(sys, proc) if manifest.dev_nodes is None else manifest.dev_nodes
+
+    def dev_nodes(below: str) -> dict[str, int]:
+        return {os.path.basename(p): rdev for p, rdev in all_nodes().items() if os.path.dirname(p) == below}
+
+    true_modes = manifest.true_modes and _has_true_modes(sys)
+    return Host(sys, proc, folder, dev_nodes, lambda: manifest.addressed, true_modes)
+
+
+def _find_part(top: Tree, name: str, shown: str) -> str | None:
+    if not top.exists(name):
+        return None
+    path = top.resolve(name)
+    if path is None:
+        raise BadInput(f"{shown}: {name} is a link that leads nowhere inside the host's folder")
+    return path if stat.S_ISDIR(top.lstat(path).st_mode) else None
+
+
+def _open_part(top: Tree, path: str, read_errors: Mapping[str, int]) -> Tree:
+    confined = linux.RESOLVE_NO_SYMLINKS | linux.RESOLVE_BENEATH
+    return Tree(linux.openat2(top.fd, path, os.O_PATH | os.O_DIRECTORY, confined), read_errors, replayed=True)
+
+
+def _has_true_modes(sys: Tree) -> bool:
+    """Whether what every kernel lets everyone read is readable by everyone."""
+    public = ["", "devices", "devices/system/cpu/online", "devices/system/cpu/cpu0/topology/core_id"]
+    public += [f"bus/pci/devices/{address}/class" for address in sys.names("bus/pci/devices")[:1]]
+    for path in public:
+        if (real := sys.resolve(path)) is not None and not sys.lstat(real).st_mode & stat.S_IROTH:
+            return False
+    return True

@@ -1,0 +1,68 @@
+"""Character devices: from /dev, or from what sysfs and procfs say about them."""
+
+import contextlib
+import os
+import stat
+
+from vsysfs.host.inventory import Node
+from vsysfs.host.manifest import parse_rdev
+from vsysfs.host.tree import Tree
+
+NVIDIA_MAJOR = 195
+IMEX_FOLDER = "nvidia-caps-imex-channels"
+
+# NVIDIA's nodes are not in sysfs. By node: the driver's name in /proc/devices, and the fixed minor.
+_NVIDIA_NODES = {
+    "nvidia-modeset": ("nvidia-modeset", 254),
+    "nvidia-uvm": ("nvidia-uvm", 0),
+    "nvidia-uvm-tools": ("nvidia-uvm", 1),
+    "nvidia-nvswitchctl": ("nvidia-nvswitch", 255),
+    f"{IMEX_FOLDER}/channel0": (IMEX_FOLDER, 0),
+}
+
+
+def node_at(sys: Tree, sys_path: str, dev_path: str) -> Node | None:
+    """The node of the device folder `sys_path`, or None if it has none or has just gone."""
+    try:
+        inode = sys.lstat(sys_path).st_ino
+        return Node(dev_path, parse_rdev(sys.text(f"{sys_path}/dev") or ""), sys_path, inode)
+    except (OSError, ValueError):
+        return None
+
+
+def char_majors(proc: Tree | None) -> dict[str, int]:
+    """Major numbers by driver name."""
+    majors = {}
+    for line in ((proc and proc.text("devices")) or "").partition("Block devices:")[0].splitlines():
+        number, _, name = line.strip().partition(" ")
+        if number.isdecimal() and len(number) < 5:
+            majors[name] = int(number)
+    return majors
+
+
+def live_nodes(folder: str) -> dict[str, int]:
+    nodes = {}
+    with contextlib.suppress(OSError), os.scandir(f"/dev/{folder}") as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                status = entry.stat(follow_symlinks=False)
+                if stat.S_ISCHR(status.st_mode):
+                    nodes[entry.name] = status.st_rdev
+    return nodes
+
+
+def implied_nodes(sys: Tree, proc: Tree | None) -> dict[str, int]:
+    """The /dev that a host most likely had, by path, for one that was saved without it."""
+    nodes = {}
+    for number in sys.names("dev/char"):
+        for line in (sys.text(f"dev/char/{number}/uevent") or "").splitlines():
+            if line.startswith("DEVNAME="):
+                with contextlib.suppress(ValueError):
+                    nodes[line.removeprefix("DEVNAME=")] = parse_rdev(number)
+    majors = char_majors(proc)
+    for path, (driver, minor) in _NVIDIA_NODES.items():
+        if driver in majors:
+            nodes[path] = os.makedev(majors[driver], minor)
+    if proc and proc.exists("driver/nvidia"):
+        nodes["nvidiactl"] = os.makedev(NVIDIA_MAJOR, 255)
+    return nodes

@@ -1,0 +1,171 @@
+"""RDMA adapters, with their ports, nodes and netdevs."""
+
+import dataclasses
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from vsysfs.host.inventory import Adapter, Netdev, Node, Port
+from vsysfs.host.nodes import node_at
+from vsysfs.host.pci import Found, address_above, pci_order
+from vsysfs.host.tree import Tree
+
+CLASSES = ("infiniband", "infiniband_verbs", "infiniband_mad")
+_VIRTUAL = "devices/virtual"
+_NODE = re.compile(r"(uverbs|umad|issm)[0-9]+")
+_REPRESENTOR = re.compile(r"(c\d+)?pf\d+(vf|sf)\d+")
+
+#: One adapter's nodes, by kind and port number. `uverbs` covers all ports, and has the number 0.
+_Nodes = dict[tuple[str, int], Node]
+
+
+def class_members(sys: Tree) -> list[str]:
+    """The device folders that the RDMA classes link to."""
+    links = (f"class/{kind}/{name}" for kind in CLASSES for name in sys.names(f"class/{kind}"))
+    return [path for link in links if (path := sys.follow(link)) and sys.names(path)]
+
+
+def find_adapters(sys: Tree, members: Iterable[str], functions: Mapping[str, Found]) -> tuple[Adapter, ...]:
+    """In PCI order, with software devices last."""
+    # Some captures lack the class folders, so look below the functions too.
+    folders = [f"{_VIRTUAL}/{kind}" for kind in CLASSES]
+    folders += [
+        f"{f.function.path}/{kind}" for f in functions.values() for kind in CLASSES if kind in f.names
+    ]
+    paths = sorted({*members, *(f"{folder}/{name}" for folder in folders for name in sys.names(folder))})
+
+    nodes: dict[str, _Nodes] = defaultdict(dict)
+    ibdevs = {}
+    for path in paths:
+        folder, name = os.path.split(path)
+        if os.path.basename(folder) == "infiniband":
+            ibdevs[name] = path
+        elif match := _NODE.fullmatch(name):
+            ibdev, node = sys.text(f"{path}/ibdev"), node_at(sys, path, f"infiniband/{name}")
+            if ibdev and node and "/" not in ibdev:
+                nodes[ibdev][match[1], 0 if match[1] == "uverbs" else sys.number(f"{path}/port") or 1] = node
+
+    adapters = [_read_adapter(sys, name, path, nodes.pop(name, {})) for name, path in ibdevs.items()]
+    adapters += [_absent_adapter(sys, name, left) for name, left in nodes.items()]
+    present = [a for a in adapters if a and (a.address is None or a.address in functions)]
+    return _with_distinct_keys(present)
+
+
+def _with_distinct_keys(adapters: list[Adapter]) -> tuple[Adapter, ...]:
+    """rxe and siw on one netdev share a GUID, and a ConnectX-8 has a management ibdev beside its own."""
+    adapters.sort(
+        key=lambda a: (not a.address, pci_order(a.address or ""), not a.uverbs, len(a.name), a.name)
+    )
+    by_key: dict[str, Adapter] = {}
+    for adapter in adapters:
+        key = f"{adapter.key}/{adapter.name}" if adapter.key in by_key else adapter.key
+        by_key[key] = dataclasses.replace(adapter, key=key)
+    return tuple(by_key.values())
+
+
+def _parent(path: str) -> str:
+    """The device that a class device such as `<parent>/infiniband/mlx5_0` belongs to."""
+    return os.path.dirname(os.path.dirname(path))
+
+
+def _key(sys: Tree, parent: str, name: str, guid: str | None) -> str:
+    address = address_above(parent)
+    if address is None:
+        return f"guid:{guid}" if guid else f"name:{name}"
+    if parent.endswith(address):
+        return address
+    # The number in a sub-function's folder name changes when it is made again; `sfnum` is the operator's.
+    number = sys.number(f"{parent}/sfnum")
+    return f"{address}/{os.path.basename(parent) if number is None else f'sf{number}'}"
+
+
+def _read_adapter(sys: Tree, name: str, path: str, nodes: _Nodes) -> Adapter | None:
+    parent = _parent(path)
+    address = address_above(path)
+    numbers = sorted(int(n) for n in sys.names(f"{path}/ports") if n.isascii() and n.isdigit())
+    netdevs = _hardware_netdevs(sys, path, numbers) if address else _software_netdevs(sys, path, numbers)
+    ports = tuple(
+        Port(
+            number,
+            (sys.text(f"{path}/ports/{number}/state") or "UNKNOWN").rpartition(" ")[2],  # "4: ACTIVE"
+            sys.text(f"{path}/ports/{number}/link_layer") or None,
+            sys.text(f"{path}/ports/{number}/rate") or None,
+            tuple(netdevs.get(number, ())),
+            nodes.get(("umad", number)),
+            nodes.get(("issm", number)),
+        )
+        for number in numbers
+    )
+    guid = sys.text(f"{path}/node_guid") or None
+    place = address or next((_place(sys, netdev.path) for port in ports for netdev in port.netdevs), None)
+    try:
+        inode = sys.lstat(path).st_ino  # last, so that one that went away meanwhile is left out
+    except OSError:
+        return None
+    key = _key(sys, parent, name, guid)
+    return Adapter(key, name, path, address, ports, nodes.get(("uverbs", 0)), guid, place, inode=inode)
+
+
+def _absent_adapter(sys: Tree, name: str, nodes: _Nodes) -> Adapter | None:
+    """In exclusive mode an ibdev shows only in its own network namespace, but its nodes show in all."""
+    sys_path = next(iter(nodes.values())).sys_path or ""
+    parent = _parent(sys_path)
+    path = f"{parent}/infiniband/{name}"
+    if sys.exists(path):  # it came, or got this name, after the listing
+        return _read_adapter(sys, name, path, nodes)
+    if not sys.exists(sys_path):
+        return None
+    numbers = sorted({number for _, number in nodes if number}) or [1]
+    ports = tuple(Port(n, umad=nodes.get(("umad", n)), issm=nodes.get(("issm", n))) for n in numbers)
+    address = address_above(parent)
+    key = _key(sys, parent, name, None)
+    return Adapter(key, name, path, address, ports, nodes.get(("uverbs", 0)), place=address, elsewhere=True)
+
+
+def _named_netdev(sys: Tree, name: str | None) -> Netdev | None:
+    path = sys.follow(f"class/net/{name}") if name and "/" not in name else None
+    return Netdev(name, path) if name and path else None
+
+
+def _software_netdevs(sys: Tree, path: str, numbers: list[int]) -> dict[int, list[Netdev]]:
+    netdevs = {}
+    for number in numbers:
+        name = sys.text(f"{path}/parent") or sys.text(f"{path}/ports/{number}/gid_attrs/ndevs/0")
+        if netdev := _named_netdev(sys, name):
+            netdevs[number] = [netdev]
+    return netdevs
+
+
+def _hardware_netdevs(sys: Tree, path: str, numbers: list[int]) -> dict[int, list[Netdev]]:
+    folder = f"{_parent(path)}/net"
+    names = sys.names(folder)
+    netdevs = defaultdict(list)
+    for name in names:
+        # In switchdev mode a PF also holds a stand-in for each VF, which is the switch's end of that VF.
+        if len(names) > 1 and _REPRESENTOR.fullmatch(sys.text(f"{folder}/{name}/phys_port_name") or ""):
+            continue
+        number = numbers[0] if len(numbers) == 1 else _port_of(sys, folder, name)
+        netdevs[number].append(Netdev(name, f"{folder}/{name}"))
+        # The GID table alone will not do: it names interfaces of any network namespace.
+        master = sys.follow(f"{folder}/{name}/master") if sys.exists(f"{folder}/{name}/master") else None
+        if master and sys.text(f"{path}/ports/{number}/gid_attrs/ndevs/0") == os.path.basename(master):
+            netdevs[number].append(Netdev(os.path.basename(master), master))
+    return netdevs
+
+
+def _port_of(sys: Tree, folder: str, name: str) -> int:
+    """An IPoIB child is on its parent's port. Older drivers count ports in `dev_id`."""
+    netdev = f"{folder}/{sys.text(f'{folder}/{name}/parent') or name}"
+    return 1 + (sys.number(f"{netdev}/dev_port") or sys.number(f"{netdev}/dev_id", 16) or 0)
+
+
+def _place(sys: Tree, netdev: str) -> str | None:
+    """The function that carries a netdev's traffic, through any VLANs and bonds."""
+    paths = [netdev]
+    for path in paths:
+        if address := address_above(path):
+            return address
+        lower = (sys.follow(f"{path}/{name}") for name in sys.names(path) if name.startswith("lower_"))
+        paths += [found for found in lower if found and found not in paths]
+    return None
