@@ -37,9 +37,14 @@ def topologies_dir() -> Path:
     return _folder_named_by("VSYSFS_TOPOLOGIES", "topology files of real hosts")
 
 
-def lab_dir() -> Path:
+def lab_path() -> Path:
     """Where the .ci/setup-* scripts keep kernels and binaries."""
-    folder = Path(os.environ.get("VSYSFS_LAB", "/var/cache/vsysfs-lab"))
+    return Path(os.environ.get("VSYSFS_LAB", "/var/cache/vsysfs-lab"))
+
+
+def lab_dir() -> Path:
+    """The lab, which must exist."""
+    folder = lab_path()
     need(folder.is_dir(), f"{folder} does not exist: run the .ci/setup-* scripts, or set VSYSFS_LAB")
     return folder
 
