@@ -20,11 +20,16 @@ class Assignment:
     #: RDMA functions that had no adapter when they were chosen. One that they get later shows whole.
     bare_functions: frozenset[str] = frozenset()
     mad: frozenset[tuple[str, int, str]] = frozenset()  # adapter key, port number, "umad" or "issm"
+    #: The keys of adapters that were granted by a `umad` node alone, and so come without their `uverbs` node.
+    mad_only: frozenset[str] = frozenset()
     imex_channels: frozenset[int] = frozenset()
+    #: Whether a grant includes the switches' nodes. They manage the fabric, and no job needs them to use it.
+    nvswitch_nodes: bool = False
     peermem: Peermem = "auto"
     peer_stubs: bool = False
     #: Why each device was chosen, by address or `<adapter key>:<port>`; and, by policy key ("gpus", "rdma",
-    #: "nvswitches", "umad", "peermem", "peer_stubs"), the rule and line that left the rest out.
+    #: "nvswitches", "imex_channels", "umad", "peermem", "peer_stubs"), the rule and line that left the rest
+    #: out.
     reasons: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     def ports_on(self, inventory: Inventory) -> dict[str, frozenset[int]]:
@@ -44,7 +49,7 @@ class Assignment:
         assigned = self.ports_on(inventory)
         for key in sorted(assigned):
             adapter = inventory.adapter_by_key[key]
-            nodes.append(adapter.uverbs)
+            nodes.append(None if key in self.mad_only else adapter.uverbs)
             for port in adapter.ports:
                 nodes.append(port.umad if (key, port.number, "umad") in self.mad else None)
                 nodes.append(port.issm if (key, port.number, "issm") in self.mad else None)

@@ -1,0 +1,188 @@
+"""What a view, a container or a whole node gets."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from vsysfs.attach.container import Container
+from vsysfs.attach.errors import BadInput, Failure
+from vsysfs.host.inventory import Inventory
+from vsysfs.host.tree import Host
+from vsysfs.policy.assignment import Assignment
+from vsysfs.policy.devices import BARE, Devices, everything
+from vsysfs.policy.grants import granted_by
+from vsysfs.policy.matching import first_match, matches
+from vsysfs.policy.model import Limit, Policy, Selection, ViewRule
+from vsysfs.policy.reasons import KEYS, rule_text
+from vsysfs.policy.selectors import Selector, reason_key
+from vsysfs.policy.sources import Job
+from vsysfs.policy.wording import Place, listed, near_match, quoted
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """The container is left as it would be without vsysfs."""
+
+    reason: str
+
+
+def assign_view(
+    policy: Policy, name: str | None, host: Host, inventory: Inventory, environ: Mapping[str, str]
+) -> Assignment:
+    """A view's choice among the host's devices, within `limit`. Raises BadInput."""
+    view = _view_named(policy, name)
+    limit = _limit(policy, host, inventory, environ)
+    selector = _for_rule(limit, view, Job(environ), limit.select()[0], Devices())
+    return _assignment([selector], *selector.select())
+
+
+def assign_limit(policy: Policy, host: Host, inventory: Inventory, environ: Mapping[str, str]) -> Assignment:
+    """All that `limit` allows. Raises BadInput."""
+    limit = _limit(policy, host, inventory, environ)
+    return _assignment([limit], *limit.select())
+
+
+def grant_for(
+    policy: Policy, container: Container, host: Host, inventory: Inventory, environ: Mapping[str, str]
+) -> Assignment | None:
+    """What to add to a container that is being made, if the first view that matches it has `grant`."""
+    view = None if container.pause else first_match(policy, container)
+    return assign_view(policy, view.name, host, inventory, environ) if view and view.grant else None
+
+
+def assign_container(
+    policy: Policy, container: Container, host: Host, inventory: Inventory, environ: Mapping[str, str]
+) -> Assignment | Skipped:
+    """Never more than its nodes grant. `environ` is the daemon's. Raises Failure if it may not start."""
+    if container.pause:
+        return Skipped("a pause container")
+    matched = first_match(policy, container)
+    if matched and matched.skip:
+        return Skipped(
+            f"{policy.where(*_place(policy, matched), 'skip')}: view {quoted(matched.name)} skips it"
+        )
+    if container.privileged and not matched and policy.limit is None:
+        return Skipped("a privileged container")
+    asked = _asked_for(policy, container)
+    granting = [view for view in asked if view.grant]
+    narrowing = [view for view in asked if not view.grant]
+    if not matched and not granting:
+        if policy.unmatched == "skip" and not narrowing:
+            return Skipped(f"{policy.where('unmatched')}: no view matches, and `unmatched` is skip")
+        # A node is repaired through privileged containers.
+        if policy.unmatched == "refuse" and not container.privileged:
+            raise Failure(f"{policy.where('unmatched')}: no view matches, and `unmatched` is refuse")
+
+    whole = everything(inventory)
+    granted = whole if container.privileged else granted_by(container.nodes, host, inventory)
+    # A driver that `limit` names may load late, and from a container. Those that need no device must start.
+    strict = not container.privileged and bool(granted.gpus or granted.ports)
+    limit = replace(_limit(policy, host, inventory, environ), strict=strict)
+    offered = limit.select()[0] & replace(granted, nvswitches=whole.nvswitches)
+    job = Job(container.env, container.annotations, contained=True)
+    rules: Sequence[Selection] = granting or [matched or Selection()]
+    selectors = [_for_rule(limit, rule, job, offered, _left_to_others(granted, granting)) for rule in rules]
+    results = [selector.select() for selector in selectors]
+    devices = reduce(Devices.__or__, (chosen for chosen, _ in results))
+    reasons = {key: why for _, some in reversed(results) for key, why in some.items()}
+    if narrowing:
+        selectors = [_for_rule(limit, view, job, devices, granted) for view in narrowing]
+        results = [selector.select() for selector in selectors]
+        devices = reduce(Devices.__or__, (chosen for chosen, _ in results))
+        reasons = {key: why for _, some in reversed(results) for key, why in some.items()}
+    return _assignment(selectors, devices, reasons)
+
+
+def _view_named(policy: Policy, name: str | None) -> ViewRule:
+    names = [view.name for view in policy.views]
+    where = policy.where("views")
+    if not names:
+        raise BadInput(f"{where}: the policy has no view; add one under `views`")
+    if name is None and len(names) > 1:
+        raise BadInput(f"{where}: the policy has several views; choose with --view: {listed(names)}")
+    if name is not None and name not in names:
+        raise BadInput(f"{where}: no view {quoted(name)}; there are {listed(names)}{near_match(name, names)}")
+    view = policy.views[0 if name is None else names.index(name)]
+    if view.skip:
+        where = policy.where(*_place(policy, view), "skip")
+        raise BadInput(f"{where}: view {quoted(view.name)} has `skip: true`, so there is nothing to serve")
+    return view
+
+
+def _asked_for(policy: Policy, container: Container) -> list[ViewRule]:
+    """The views among `container.views` that it may have."""
+    by_name = {view.name: view for view in policy.views if not view.skip}
+    found = []
+    for name in dict.fromkeys(container.views):
+        view = by_name.get(name)
+        if view and not (view.grant and view.match and not matches(view, container)):
+            found.append(view)
+        else:
+            log.warning(
+                "%s asks for the view %s, which the policy does not offer it", container.title, quoted(name)
+            )
+    return found
+
+
+def _left_to_others(granted: Devices, granting: Sequence[ViewRule]) -> Devices:
+    """What `granted` means beside views that grant: the kinds of device that none of them chooses.
+
+    A view that hands out adapters must not hide the GPU that NVIDIA's toolkit added.
+    """
+    if any(view.gpus != "granted" for view in granting):
+        granted = replace(granted, gpus=frozenset())
+    if any(view.rdma != "granted" for view in granting):
+        granted = replace(granted, ports=frozenset())
+    if any(view.imex_channels != "granted" for view in granting):
+        granted = replace(granted, imex_channels=frozenset())
+    return granted
+
+
+def _limit(policy: Policy, host: Host, inventory: Inventory, environ: Mapping[str, str]) -> Selector:
+    whole = everything(inventory)
+    place = ("limit",) if policy.limit else ()
+    granted = replace(whole, nvswitches=frozenset())
+    return Selector(policy, policy.limit or Limit(), place, host, inventory, Job(environ), whole, granted)
+
+
+def _for_rule(limit: Selector, rule: Selection, job: Job, offered: Devices, granted: Devices) -> Selector:
+    place = _place(limit.policy, rule)
+    return replace(limit, rule=rule, place=place, job=job, offered=offered, granted=granted, strict=True)
+
+
+def _place(policy: Policy, rule: Selection) -> Place:
+    return next((("views", n) for n, view in enumerate(policy.views) if view is rule), ())
+
+
+def _assignment(selectors: Sequence[Selector], devices: Devices, why: Mapping[str, str]) -> Assignment:
+    views = [selector.rule for selector in selectors if isinstance(selector.rule, ViewRule)]
+    chosen = {*devices.gpus, *devices.nvswitches, *map(reason_key, devices.ports)}
+    return Assignment(
+        view="+".join(view.name for view in views) or None,
+        gpus=devices.gpus,
+        nvswitches=devices.nvswitches,
+        ports=frozenset(port for port in devices.ports if port[1] != BARE),
+        bare_functions=frozenset(key for key, number in devices.ports if number == BARE),
+        mad=devices.mad,
+        mad_only=frozenset(key for key, _ in devices.ports) - devices.verbs,
+        imex_channels=devices.imex_channels,
+        nvswitch_nodes=any(view.nvswitches not in ("auto", "none") for view in views),
+        peermem=next((view.peermem for view in views if view.peermem != "auto"), "auto"),
+        peer_stubs=any(view.peer_stubs for view in views),
+        reasons={key: why[key] for key in sorted(chosen)} | {key: _rules(selectors, key) for key in KEYS},
+    )
+
+
+def _rules(selectors: Sequence[Selector], key: str) -> str:
+    """All that has a say in which devices of one kind are left out."""
+    text = "; ".join(selector.cite(key, rule_text(selector.rule, key)) for selector in selectors)
+    first = selectors[0]
+    if key in ("gpus", "rdma", "imex_channels") and first.job.contained:
+        text += ", among what the runtime granted"
+    limit = first.policy.limit
+    if limit and first.rule is not limit and key in limit.model_fields_set:
+        text += f", within the limit {rule_text(limit, key)} at {first.policy.where('limit', key)}"
+    return text

@@ -1,0 +1,199 @@
+"""YAML as plain lists, mappings and text, with the line of every value.
+
+Scalars stay text, and each key's own rule reads them. Left to YAML, the label `1.10` and the id `1e10`
+would become numbers, and lose their spelling.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
+
+from vsysfs.policy.wording import Place, quoted
+
+MAX_BYTES = 1024 * 1024
+MAX_VALUES = 10_000  # keys and values, with each alias counted as all that it stands for
+MAX_DEPTH = 16
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_CURLY = "\u201c\u201d\u201e\u2018\u2019"
+# What word processors, chat programs and web pages make of YAML. Text in straight quotes is kept as it is.
+_PASTED = re.compile(
+    r"""(?P<kept>"[^"\n]*"|'[^'\n]*'|^ *\t[ \t]*+(?=[^\s#]))"""
+    r"|(?<!\w)[\u201c\u201d\u201e](?P<double>[^\u201c\u201d\u201e\n]*)[\u201c\u201d]"
+    r"|(?<!\w)[\u2018\u2019](?P<single>[^\u2018\u2019\n]*)\u2019"
+    r"|(?P<spaces>[\t\u00a0\u2000-\u200a\u202f\u3000]+)"
+    r"|[\u200b\u2060\ufeff]+",
+    re.MULTILINE,
+)
+
+
+class Malformed(Exception):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+@dataclass
+class _Value:
+    data: object
+    line: int
+    inner: dict[str | int, tuple[int, "_Value"]] = field(default_factory=dict)  # with the line of each key
+    count: int = 1
+    size: int = 0
+    depth: int = 0
+
+
+@dataclass(frozen=True)
+class Document:
+    _top: _Value
+
+    @property
+    def data(self) -> object:
+        return self._top.data
+
+    def line(self, place: Place) -> int:
+        """The line of a value or, if it was left out, of the nearest thing that holds it."""
+        line, value = self._top.line, self._top
+        for step in place:
+            if step not in value.inner:
+                break
+            line, value = value.inner[step]
+        return line
+
+
+def read_document(data: bytes) -> Document:
+    """Raises Malformed. The data of a file with nothing but comments is None."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Malformed(line, "this is not UTF-8 text; save the file as UTF-8") from None
+    text = _PASTED.sub(_as_typed, text.replace("\r\n", "\n").replace("\r", "\n"))
+    try:
+        return Document(_Builder(YAML(typ="safe", pure=True).parse(text)).only_document())
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise Malformed(line, f"the control character U+{error.character:04X} is not allowed") from None
+    except MarkedYAMLError as error:
+        raise _syntax_error(error, text) from None
+    except (AssertionError, ValueError, OverflowError) as error:  # ruamel's, for `%YAML 1.9` or "\UFFFFFFFF"
+        raise Malformed(1, f"not valid YAML: {error}") from None
+
+
+def _as_typed(found: re.Match[str]) -> str:
+    if found.lastgroup in ("double", "single"):
+        return "'" + found[found.lastgroup].replace("'", "''") + "'"
+    return found["kept"] or " " * len(found["spaces"] or "")
+
+
+def _syntax_error(error: MarkedYAMLError, text: str) -> Malformed:
+    mark = error.problem_mark or error.context_mark
+    lines = text.rstrip().split("\n")
+    number = min(mark.line + 1, len(lines))
+    line = lines[number - 1]
+    if line.lstrip(" ").startswith("\t"):
+        return Malformed(number, "a tab indents this line; YAML allows only spaces there")
+    context = error.context or ""
+    if "alias" in context:
+        return Malformed(number, "a value that starts with * must be in quotes")
+    if "simple key" in context:
+        return Malformed(error.context_mark.line + 1, "not valid YAML: a key needs ': ' after it")
+    problem = f"not valid YAML: {error.problem}"
+    if "flow" in context or "quoted" in context:
+        problem += f"; check the bracket or quote that opens on line {error.context_mark.line + 1}"
+    elif "block" in context or "not allowed here" in problem:
+        problem += "; check the indentation, and that a space follows each key's colon"
+    return Malformed(number, problem)
+
+
+class _Builder:
+    """Builds from the parser's events, so that a file past a limit is given up before it is all parsed."""
+
+    def __init__(self, stream: Iterator[events.Event]) -> None:
+        self._stream = stream
+        self._anchors: dict[str, _Value] = {}
+        self._count = self._size = 0
+
+    def only_document(self) -> _Value:
+        top = _Value(None, 1)
+        for event in self._stream:
+            if isinstance(event, events.NodeEvent):
+                value = self._value(event, 0)
+                if value.data is not None:
+                    if top.data is not None:
+                        raise Malformed(value.line, "a second document starts here; a policy is just one")
+                    top = value
+        return top
+
+    def _value(self, event: events.NodeEvent, depth: int) -> _Value:
+        line = event.start_mark.line + 1
+        if isinstance(event, events.AliasEvent):
+            if event.anchor not in self._anchors:
+                problem = f"no anchor {quoted(event.anchor)} is complete above this alias"
+                raise Malformed(line, f"{problem}; a glob that starts with * must be in quotes")
+            value = self._anchors[event.anchor]
+            self._charge(line, value.count, value.size, depth + value.depth)
+            return value
+        tag = getattr(event, "tag", None)
+        if tag and not tag.startswith("tag:yaml.org,2002:"):
+            raise Malformed(line, f"{quoted(tag)} is a YAML tag; to leave a device out, use `exclude`")
+        count, size = self._count, self._size
+        if isinstance(event, events.ScalarEvent):
+            text = event.value
+            # Text may stand for a list, so its parts count too.
+            self._charge(line, 1 + text.count(",") + text.count(" "), len(text), depth)
+            if not event.style and text.startswith(tuple(_CURLY)):
+                raise Malformed(line, f"{quoted(text)} starts with a curly quote; use straight quotes")
+            value = _Value(None if not event.style and text in _NULLS else text, line)
+        else:
+            self._charge(line, 1, 0, depth)
+            items = self._items(depth + 1)
+            value = (
+                _mapping(items, line) if isinstance(event, events.MappingStartEvent) else _list(items, line)
+            )
+            value.depth = 1 + max((inner.depth for _, inner in value.inner.values()), default=0)
+        value.count, value.size = self._count - count, self._size - size
+        if event.anchor:
+            self._anchors[event.anchor] = value
+        return value
+
+    def _items(self, depth: int) -> Iterator[_Value]:
+        while isinstance(event := next(self._stream), events.NodeEvent):
+            yield self._value(event, depth)
+
+    def _charge(self, line: int, count: int, size: int, depth: int) -> None:
+        self._count += count
+        self._size += size
+        if depth > MAX_DEPTH:
+            raise Malformed(line, f"nested more than {MAX_DEPTH} levels deep")
+        if self._count > MAX_VALUES:
+            raise Malformed(line, f"more than {MAX_VALUES:,} keys and values, counting what aliases repeat")
+        if self._size > MAX_BYTES:
+            raise Malformed(line, "larger than 1 MiB, counting what aliases repeat")
+
+
+def _list(items: Iterator[_Value], line: int) -> _Value:
+    values = list(items)
+    return _Value([item.data for item in values], line, {n: (v.line, v) for n, v in enumerate(values)})
+
+
+def _mapping(items: Iterator[_Value], line: int) -> _Value:
+    own: dict[str | int, tuple[int, _Value]] = {}
+    for key in items:
+        if not isinstance(key.data, str):
+            raise Malformed(key.line, "a key must be text; is a template's {{ }} or a stray colon left here?")
+        if key.data in own:
+            raise Malformed(key.line, f"the key {quoted(key.data)} is repeated from line {own[key.data][0]}")
+        own[key.data] = key.line, next(items)
+    if "<<" in own:
+        at, merged = own.pop("<<")
+        for source in [v for _, v in merged.inner.values()] if isinstance(merged.data, list) else [merged]:
+            if not isinstance(source.data, dict):
+                raise Malformed(at, "<< takes a mapping, or a list of them")
+            own = source.inner | own
+    return _Value({key: value.data for key, (_, value) in own.items()}, line, own)

@@ -1,0 +1,69 @@
+"""From a file to a Policy, or to one line that says what is wrong with it, and where."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from vsysfs.attach.errors import BadInput, describe
+from vsysfs.policy.document import MAX_BYTES, Malformed, read_document
+from vsysfs.policy.model import VERSION, Origin, Policy
+from vsysfs.policy.wording import Mistake, Place, quoted
+
+
+def load_policy(path: Path) -> Policy:
+    return parse_policy(read_policy(path), path)
+
+
+def read_policy(path: Path) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read the policy: {describe(error)}") from None
+    _check_size(data, path)
+    return data
+
+
+def parse_policy(data: bytes, path: Path) -> Policy:
+    """`path` names the file in messages, and is where `topology` starts from."""
+    _check_size(data, path)
+    try:
+        document = read_document(data)
+    except Malformed as error:
+        raise BadInput(f"{path}:{error.line}: {error}") from None
+    if document.data is None:
+        # More likely a file that is being written than a wish to drop every rule.
+        raise BadInput(f"{path}:1: the policy is empty; one with no rules is `version: {VERSION}`")
+    try:
+        return Policy.model_validate(document.data, context=Origin(path, document))
+    except ValidationError as error:
+        place, problem = min(_mistakes(error), key=lambda mistake: document.line(mistake[0]))
+        key = f"{_spelled(place)}: " if place else ""
+        raise BadInput(f"{path}:{document.line(place)}: {key}{problem}") from None
+
+
+def _check_size(data: bytes, path: Path) -> None:
+    if len(data) > MAX_BYTES:
+        raise BadInput(f"{path}: larger than 1 MiB, the limit for a policy")
+
+
+def _mistakes(error: ValidationError) -> list[tuple[Place, str]]:
+    found = []
+    for detail in error.errors(include_input=False):
+        cause = detail.get("ctx", {}).get("error")
+        if isinstance(cause, Mistake):
+            found.append((detail["loc"] + cause.at, str(cause)))
+        else:
+            found.append((detail["loc"], "is missing" if detail["type"] == "missing" else detail["msg"]))
+    return found
+
+
+def _spelled(place: Place) -> str:
+    """Such as `views[0].rdma.exclude`."""
+    text = ""
+    for step in place:
+        if isinstance(step, int):
+            text += f"[{step}]"
+        else:
+            text += "." + (step if step.isprintable() and len(step) <= 60 else quoted(step))
+    return text.removeprefix(".")

@@ -1,0 +1,37 @@
+"""Words for why a view lacks the devices that it lacks."""
+
+from vsysfs.policy.model import ALL_NEAREST, GpuFilter, RdmaFilter, Selection
+
+KEYS = ("gpus", "rdma", "nvswitches", "imex_channels", "umad", "peermem", "peer_stubs")
+_DEFAULTS = {"umad": "only if granted", "peermem": "auto", "peer_stubs": "false"}
+
+
+def rule_text(rule: Selection, key: str) -> str:
+    """A key's value, much as the policy has it."""
+    value = getattr(rule, key, None)
+    if value is None:
+        return _DEFAULTS[key]
+    if value == "auto" and key == "nvswitches":
+        return "auto (shown with two GPUs or more, or if granted)"
+    if isinstance(value, GpuFilter | RdmaFilter):
+        parts = [
+            f"{field.alias or name}: {_filter_text(name, getattr(value, name))}"
+            for name, field in type(value).model_fields.items()
+            if getattr(value, name) != field.default
+        ]
+        return "{" + ", ".join(parts) + "}"
+    return _text(value)
+
+
+def _filter_text(key: str, value: object) -> str:
+    if key == "pkey" and isinstance(value, tuple):
+        return _text(tuple(f"{pkey:#06x}" for pkey in value))
+    return _text(True if key == "nearest" and value == ALL_NEAREST else value)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, tuple):
+        return "[" + ", ".join(map(_text, value)) + "]"
+    if isinstance(value, range):
+        return str(value[0]) if len(value) == 1 else f"{value[0]}-{value[-1]}"
+    return str(value).lower() if isinstance(value, bool) else str(value)

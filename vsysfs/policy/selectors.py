@@ -1,0 +1,223 @@
+"""What the keys of one view, or of `limit`, choose from the devices that are on offer."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from vsysfs.attach.errors import BadInput
+from vsysfs.host.inventory import Gpu, Inventory
+from vsysfs.host.tree import Host
+from vsysfs.policy import sources
+from vsysfs.policy.devices import Devices, PortId, RdmaPort, gpus_named, mad_of, ports_named, rdma_ports
+from vsysfs.policy.failover import partners
+from vsysfs.policy.model import ALL_NEAREST, GpuFilter, Policy, RdmaFilter, Selection
+from vsysfs.policy.nearest import nearest
+from vsysfs.policy.values import as_range
+from vsysfs.policy.wording import Place, listed, near_match, quoted
+
+_MOST_NAMES = 256  # in a source, which a container's author writes
+
+
+@dataclass(frozen=True)
+class Selector:
+    policy: Policy
+    rule: Selection
+    place: Place  # of the rule in the policy; () if the policy has none for this
+    host: Host
+    inventory: Inventory
+    job: sources.Job
+    offered: Devices  # nothing else is chosen
+    granted: Devices  # what `granted` stands for
+    strict: bool = True  # a name that the host lacks is an error
+
+    def select(self) -> tuple[Devices, dict[str, str]]:
+        """The devices, and the reasons for them as `Assignment.reasons` has them."""
+        gpus = self._gpus()
+        ports = self._rdma([gpu for gpu in self.inventory.gpus if gpu.address in gpus])
+        switches = self._nvswitches(len(gpus))
+        reasons = {address: self.cite("gpus", why) for address, why in gpus.items()}
+        reasons |= {address: self.cite("nvswitches", why) for address, why in switches.items()}
+        ports = {port: self.cite("rdma", why) for port, why in ports.items()}
+        if self.rule.failover:
+            ports = self._partners(ports) | ports
+        reasons |= {reason_key(port): why for port, why in ports.items()}
+        mad = {True: self.offered.mad, None: self.granted.mad, False: frozenset()}[self.rule.umad]
+        devices = Devices(
+            gpus=frozenset(gpus),
+            nvswitches=frozenset(switches),
+            ports=frozenset(ports),
+            verbs=frozenset(key for key, _ in ports),
+            mad=mad_of(ports) & mad,
+            imex_channels=self._channels(),
+        )
+        return devices & self.offered, reasons
+
+    def cite(self, key: str, why: str) -> str:
+        if not self.place:
+            return f"{key}: {why}"
+        return f"{self.policy.where(*self.place, key)}: {key}: {why}"
+
+    @cached_property
+    def _ports(self) -> list[RdmaPort]:
+        return rdma_ports(self.inventory)
+
+    def _gpus(self) -> dict[str, str]:
+        rule = self.rule.gpus
+        found = {gpu.address for gpu in self.inventory.gpus}
+        why = "passes the filter"
+        if isinstance(rule, tuple):
+            found, why = self._named_gpus(rule), "named in the list"
+        elif isinstance(rule, GpuFilter):
+            found -= {gpu.address for name in rule.exclude for gpu in gpus_named(name, self.inventory)}
+            found = {a for a in found if _within(self.inventory.functions[a].numa, rule.numa)}
+            if rule.source:
+                answer = sources.gpus_from(rule.source, self.job, self.inventory)
+                if self._narrows(answer, (gpus_named(name, self.inventory) for name in answer.names or ())):
+                    found &= self._named_gpus(answer.names or (), answer.origin)
+                    why = f"given by {answer.origin}"
+        else:
+            found, why = {"all": found, "granted": set(self.granted.gpus), "none": set()}[rule], rule
+        return dict.fromkeys(sorted(found & self.offered.gpus), why)
+
+    def _rdma(self, gpus: Sequence[Gpu]) -> dict[PortId, str]:
+        rule = self.rule.rdma
+        ports = [port for port in self._ports if port.id in self.offered.ports]
+        if isinstance(rule, tuple):
+            return dict.fromkeys(self._named_ports(rule) & self.offered.ports, "named in the list")
+        if rule == "nearest":
+            return self._nearest(gpus, ports, ALL_NEAREST)
+        if not isinstance(rule, RdmaFilter):
+            return {p.id: rule for p in ports if rule == "all" or (rule == "granted" and self._holds(p))}
+        excluded = {port.id for name in rule.exclude for port in ports_named(name, ports)}
+        ports = [port for port in ports if port.id not in excluded and self._passes(port, rule)]
+        why = "passes the filter"
+        if rule.source:
+            answer = sources.ports_from(rule.source, self.job, self.inventory, self._ports)
+            if self._narrows(answer, (ports_named(name, self._ports) for name in answer.names or ())):
+                named = self._named_ports(answer.names or (), answer.origin)
+                ports, why = [port for port in ports if port.id in named], f"given by {answer.origin}"
+        if rule.nearest is not None:
+            return self._nearest(gpus, ports, rule.nearest)
+        return {port.id: why for port in ports}
+
+    def _holds(self, port: RdmaPort) -> bool:
+        return port.id in self.granted.ports
+
+    def _nearest(self, gpus: Sequence[Gpu], ports: Sequence[RdmaPort], count: int) -> dict[PortId, str]:
+        if not gpus:
+            return {port.id: "granted, and no GPU to be near" for port in ports if self._holds(port)}
+        # An adapter in another network namespace is for whoever it was moved there for, and no one else.
+        moved = {p.id: "moved into a network namespace" for p in ports if p.elsewhere and self._holds(p)}
+        usable = [port for port in ports if not port.elsewhere or port.id in moved]
+        return moved | nearest(gpus, usable, count, self.inventory, self.policy.topology)
+
+    def _passes(self, port: RdmaPort, rule: RdmaFilter) -> bool:
+        if rule.vf not in (None, port.vf) or not _within(port.place.numa if port.place else None, rule.numa):
+            return False
+        if rule.link_layer is None and rule.state is None and rule.pkey is None:
+            return True
+        if port.elsewhere:  # the host's sysfs no longer tells these
+            return self._holds(port)
+        return (
+            port.port is not None
+            and (rule.link_layer is None or (port.port.link_layer or "Unknown") in rule.link_layer)
+            and (rule.state is None or port.port.state in rule.state)
+            and (rule.pkey is None or self._in_partition(port, rule.pkey))
+        )
+
+    def _in_partition(self, port: RdmaPort, pkeys: Sequence[int]) -> bool:
+        folder = f"{port.adapter.path if port.adapter else ''}/ports/{port.id[1]}/pkeys"
+        wanted = {f"{pkey | member:#06x}" for pkey in pkeys for member in (0, 0x8000)}
+        return any(self.host.sys.text(f"{folder}/{name}") in wanted for name in self.host.sys.names(folder))
+
+    def _partners(self, chosen: Iterable[PortId]) -> dict[PortId, str]:
+        return {
+            partner: self.cite("failover", f"the partner of {port.label}")
+            for port in self._ports
+            if port.id in chosen
+            for partner in partners(port, self._ports, self.host, self.inventory)
+            if partner in self.offered.ports
+        }
+
+    def _nvswitches(self, gpus: int) -> dict[str, str]:
+        rule = self.rule.nvswitches
+        found = [switch.address for switch in self.inventory.nvswitches]
+        if isinstance(rule, tuple):
+            for address in rule:
+                if address not in found:
+                    self._lacks("nvswitches", "NVSwitch", address, found)
+            found, why = list(rule), "named in the list"
+        elif rule == "auto":
+            why = f"auto, with {gpus} GPUs" if gpus > 1 else "auto, and granted a switch"
+            found = found if gpus > 1 or self.granted.nvswitches else []
+        else:
+            found, why = found if rule == "all" else [], rule
+        return {address: why for address in found if address in self.offered.nvswitches}
+
+    def _channels(self) -> frozenset[int]:
+        rule, known = self.rule.imex_channels, frozenset(self.inventory.imex_channels)
+        if not isinstance(rule, tuple):
+            return {"all": known, "granted": self.granted.imex_channels, "none": frozenset[int]()}[rule]
+        named = frozenset[int]().union(*set(rule))
+        if missing := named - known:
+            self._lacks("imex_channels", "IMEX channel", str(min(missing)), [str(n) for n in sorted(known)])
+        return named
+
+    def _narrows(self, answer: sources.Answer, matches: Iterable[Sequence[object]]) -> bool:
+        """Outside a container, a source that says nothing gives nothing: the job was given no device.
+
+        A container has its grant to go by. There, a source that says nothing narrows nothing, and nor does
+        one with a name that cannot be placed, such as MIG-<uuid>: that may well be a device it was granted.
+        """
+        if not self.job.contained:
+            return True
+        return answer.names is not None and len(answer.names) <= _MOST_NAMES and all(matches)
+
+    def _named_gpus(self, names: Sequence[str], origin: str = "") -> set[str]:
+        found = set()
+        for name in names:
+            gpus = gpus_named(name, self.inventory)
+            if len(gpus) < len(as_range(name) or [name]) and not (origin and self.job.contained):
+                known = [_gpu_label(gpu, name) for gpu in self.inventory.gpus]
+                self._lacks("gpus", "GPU", name, known, origin=origin)
+            found |= {gpu.address for gpu in gpus}
+        return found
+
+    def _named_ports(self, names: Sequence[str], origin: str = "") -> set[PortId]:
+        found = set()
+        for name in names:
+            if not (ports := ports_named(name, self._ports)):
+                known = [_port_label(port, name) for port in self._ports]
+                hint = near_match(name, (other for port in self._ports for other in port.names))
+                self._lacks("rdma", "RDMA port", name, known, hint, origin)
+            found |= {port.id for port in ports}
+        return found
+
+    def _lacks(
+        self, key: str, kind: str, name: str, known: list[str], hint: str = "", origin: str = ""
+    ) -> None:
+        if self.strict:
+            named = quoted(name) + (f" (from {origin})" if origin else "")
+            raise BadInput(self.cite(key, f"this host has no {kind} {named}; it has {listed(known)}{hint}"))
+
+
+def reason_key(port: PortId) -> str:
+    return port[0] if port[1] < 0 else f"{port[0]}:{port[1]}"
+
+
+def _within(numa: int | None, nodes: Sequence[range] | None) -> bool:
+    """A machine with one NUMA node reports none for its devices."""
+    return nodes is None or any((numa or 0) in numbers for numbers in nodes)
+
+
+def _gpu_label(gpu: Gpu, asked: str) -> str:
+    """Shows the kind of name that was asked for."""
+    other = gpu.uuid if asked.startswith("GPU-") else None if gpu.minor is None else f"nvidia{gpu.minor}"
+    return f"{gpu.index} ({other}, {gpu.address})" if other else f"{gpu.index} ({gpu.address})"
+
+
+def _port_label(port: RdmaPort, asked: str) -> str:
+    others = [netdev.name for netdev in port.port.netdevs] if port.port else []
+    if port.adapter and port.function and "." in asked:
+        others = [port.function.address]
+    return f"{port.label} ({', '.join(others)})" if others else port.label

@@ -1,0 +1,36 @@
+"""The parts that messages about a policy share."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+Place = tuple[str | int, ...]  # the keys and list positions that lead to a value
+
+
+class Mistake(ValueError):
+    """What is wrong with a value or, with `at`, with something inside it. The loader adds file and line."""
+
+    def __init__(self, problem: str, *at: str | int) -> None:
+        super().__init__(problem)
+        self.at: Place = at
+
+
+def quoted(value: object) -> str:
+    """A user's value, short and on one line."""
+    if isinstance(value, dict):
+        return "a mapping"
+    if isinstance(value, list):
+        return "a list"
+    text = str(value)
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def listed(names: Sequence[str], most: int = 40) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more if names else "none"
+
+
+def near_match(word: object, known: Iterable[str]) -> str:
+    """The end of a message that suggests what was meant, or nothing."""
+    by_lower = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(str(word).lower()[:100], by_lower, n=1)
+    return f"; did you mean '{by_lower[close[0]]}'?" if close else ""
