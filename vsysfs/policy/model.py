@@ -28,6 +28,7 @@ VERSION = 1
 GPU_SOURCES = ("slurm", "flux", "access", "env", "nhd")
 RDMA_SOURCES = ("slurm", "access", "env", "nhd")  # Flux assigns no adapters
 LINK_LAYERS = ("InfiniBand", "Ethernet", "Unknown")
+LINK_LAYER_ALIASES = {"ib": "InfiniBand", "roce": "Ethernet", "eth": "Ethernet"}
 STATES = ("ACTIVE", "DOWN", "INIT", "ARMED", "ACTIVE_DEFER")
 ALL_NEAREST = 0
 
@@ -69,8 +70,7 @@ class Section(BaseModel):
 
 
 def _link_layer(value: object) -> str:
-    usual = {"ib": "InfiniBand", "roce": "Ethernet", "eth": "Ethernet"}
-    return usual.get(str(value).lower()) or one_of(*LINK_LAYERS)(value)
+    return LINK_LAYER_ALIASES.get(str(value).lower()) or one_of(*LINK_LAYERS)(value)
 
 
 def _nearest(value: object) -> int | None:
