@@ -1,0 +1,1 @@
+"""Simulated hosts: a short description becomes the files that a kernel would show."""

@@ -1,0 +1,32 @@
+"""Builds a simulated host."""
+
+import contextlib
+import os
+
+from vsysfs.host.sim import connectx, cpus, nvidia, pci, peripherals, rdma
+from vsysfs.host.sim.description import Description, Gpu, NvSwitch
+from vsysfs.host.sim.layout import Layout
+from vsysfs.host.sim.writer import Writer
+
+
+def build(description: Description, folder: str | os.PathLike[str]) -> None:
+    """Writes sys/, proc/ and the manifest into `folder`, which must not hold a host yet."""
+    layout = Layout(description)
+    has_nvidia = bool(layout.of(Gpu) or layout.of(NvSwitch))
+    majors = dict(peripherals.MAJORS)
+    with contextlib.closing(Writer(os.fspath(folder), description)) as out:
+        if has_nvidia:
+            nvidia.write_modules(out)
+        peripherals.write_platform(out)
+        cpus.write_cpus(out)
+        pci.write_pci(out, layout)
+        software = peripherals.write_peripherals(out, layout)
+        if adapters := connectx.write_cards(out, layout) + software:
+            rdma.write_rdma(out, adapters)
+            majors |= rdma.MAJORS
+        if has_nvidia:
+            nvidia.write_nvidia(out, layout)
+            majors |= nvidia.MAJORS
+        drivers = sorted(f"{major:3} {name}" for name, major in majors.items())
+        out.proc("devices", ["Character devices:", *drivers, "", "Block devices:", "259 blkext"])
+        out.write_manifest()

@@ -1,0 +1,116 @@
+"""What a simulated host is made of. Addresses, names and numbers follow from it, as they do at boot."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Gpu:
+    model: str = "NVIDIA H100 80GB HBM3"
+    device: int = 0x2330
+    audio: bool = False  # a workstation card: VGA class, with a sound function at .1
+    mdev: bool = False  # it offers mediated devices, and has one
+
+
+@dataclass(frozen=True)
+class NvSwitch:
+    device: int = 0x22A3
+
+
+@dataclass(frozen=True)
+class Nic:
+    """A ConnectX card."""
+
+    link_layer: Literal["InfiniBand", "Ethernet"] = "InfiniBand"
+    device: int = 0x1021
+    gbps: int = 400
+    functions: int = 1  # 2 is a dual-port card as mlx5 shows it
+    ports: int = 1  # of each function: 2 is a dual-port card as mlx4 shows it
+    vfs: int = 0  # of each function
+    down: tuple[int, ...] = ()  # which of the card's ports have no link, counted from 0
+    driver: Literal["mlx5_core", "mlx4_core", "vfio-pci"] | None = "mlx5_core"
+    ibdev: str | None = None  # a name that udev gave the first function's adapter
+    partition: int | None = None  # InfiniBand: a second P_Key, with its IPoIB child
+    vlan: int | None = None  # Ethernet: a VLAN on the first port
+    bond: bool = False  # Ethernet: the functions are bonded, and share the adapter mlx5_bond_N
+    switchdev: bool = False  # Ethernet: each VF has a representor
+    subfunctions: int = 0  # of the first function
+    addressed: bool = False  # its first interface, or the bond or VLAN on it, has an IP address
+    elsewhere: bool = False  # exclusive mode: its adapters and netdevs are in another network namespace
+
+
+@dataclass(frozen=True)
+class Ethernet:
+    """A NIC with no RDMA of its own."""
+
+    name: str = "eno1"
+    addressed: bool = True
+    software_rdma: Literal["rxe", "siw"] | None = None
+
+
+@dataclass(frozen=True)
+class Nvme:
+    pass
+
+
+@dataclass(frozen=True)
+class BmcVga:
+    pass
+
+
+@dataclass(frozen=True)
+class Chipset:
+    """Intel functions that share a slot and have no driver."""
+
+    pci_class: int = 0x088000
+    device: int = 0x324D
+    functions: int = 1
+
+
+@dataclass(frozen=True)
+class Switch:
+    """A PCIe switch, with one downstream port for each entry. None is an empty slot."""
+
+    cards: tuple["Card | None", ...]
+    vendor: int = 0x1000
+    device: int = 0xC030
+    #: The device number and secondary bus of each port, where firmware does not simply count up.
+    numbers: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Vmd:
+    """Intel's Volume Management Device: an endpoint with a PCI domain of its own behind it."""
+
+    cards: tuple["Card | None", ...]
+
+
+Card = Gpu | NvSwitch | Nic | Ethernet | Nvme | BmcVga | Chipset | Switch | Vmd
+
+
+@dataclass(frozen=True)
+class Root:
+    """A root bus. It owns the bus numbers up to the next one's."""
+
+    bus: int
+    cards: tuple[Card | None, ...] = ()  # each behind a root port
+    integrated: tuple[Card, ...] = ()  # on the root bus itself, a slot each
+    numa: int = 0  # -1 if firmware does not say
+    domain: int = 0
+    vmbus: bool = False  # passed through by Hyper-V
+
+
+@dataclass(frozen=True)
+class Description:
+    roots: tuple[Root, ...]
+    product: str = "Simulated server"
+    vendor: str = "vsysfs"
+    hostname: str = "gpu-node-17"
+    sockets: int = 2  # a NUMA node each
+    cores: int = 2  # of each socket
+    threads: int = 1  # of each core
+    peermem: Literal["nvidia_peermem", "nv_peer_mem"] | None = "nvidia_peermem"
+    imex_channels: int = 0
+    iommu: bool = True
+    gids: int = 8  # the length of each port's GID table, 4 or more
+    pkeys: int = 8  # the length of an InfiniBand port's P_Key table, 2 or more
