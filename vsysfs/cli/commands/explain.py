@@ -1,0 +1,93 @@
+"""`vsysfs explain`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vsysfs.attach.errors import BadInput
+from vsysfs.cli.options import HostOption, JsonOption, RuntimeDirOption, ViewOption
+
+if TYPE_CHECKING:
+    from vsysfs.cli.walk import Step
+
+_STYLES = {"shown": "bold green", "synthesized": "bold cyan", "hidden": "bold red", "absent": "bold"}
+
+
+def explain(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A path in /sys or /dev/infiniband.")],
+    policy: Annotated[
+        Path | None, typer.Option("--policy", metavar="FILE", help="Ask about a view of this policy.")
+    ] = None,
+    view: ViewOption = None,
+    host: HostOption = None,
+    container: Annotated[
+        str | None, typer.Option("--container", metavar="ID", help="Ask the daemon about this container.")
+    ] = None,
+    runtime_dir: RuntimeDirOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Say whether a view shows, hides or synthesizes a path, and why."""
+    from vsysfs.cli.output import print_json
+
+    if container is None and policy is not None:
+        steps = _ask_policy(path, policy, view, host)
+    elif container is not None and (policy, view, host) == (None, None, None):
+        steps = _ask_daemon(path, container, runtime_dir)
+    else:
+        raise BadInput("give either --policy FILE (with --view and --host), or --container ID")
+    if as_json:
+        *links, last = steps
+        followed = [
+            {"path": f"/{s.path}", "target": s.link, "state": s.state, "reason": s.reason} for s in links
+        ]
+        answer = {
+            "state": last.state,
+            "reason": last.reason,
+            "resolved": f"/{last.path}",
+            "refused": last.refused,
+        }
+        print_json({"version": 1, "path": path, **answer, "links": followed})
+    else:
+        _print(path, steps)
+
+
+def _ask_policy(path: str, policy: Path, view_name: str | None, host: str | None) -> "list[Step]":
+    from vsysfs.cli.survey import surveyed
+    from vsysfs.cli.walk import Step, walk
+    from vsysfs.view.view import View
+
+    with surveyed(host, policy) as survey:
+        view = View(survey.host, survey.inventory, survey.assign(view_name))
+        return walk(path, lambda here: Step.of(here, view.explain(here).as_dict()))
+
+
+def _ask_daemon(path: str, container: str, runtime_dir: Path | None) -> "list[Step]":
+    from vsysfs.attach.control import request
+    from vsysfs.attach.runtime_dir import default_runtime_dir
+    from vsysfs.cli.walk import Step, walk
+
+    folder = str(runtime_dir or default_runtime_dir())
+    question = {"op": "explain", "container": container}
+    return walk(path, lambda here: Step.of(here, request(folder, {**question, "path": here})))
+
+
+def _print(path: str, steps: "list[Step]") -> None:
+    from vsysfs.cli.output import Screen, styled
+
+    *links, last = steps
+    screen = Screen()
+    screen.line(path, ": ", styled(last.state, _STYLES[last.state]))
+    for link in links:
+        screen.line(f"  link  /{link.path}")
+        if link.state == "synthesized":
+            screen.paragraph(f"(synthesized: {link.reason})", " " * 8)
+    if last.path != path.strip("/"):
+        screen.line(f"  {'to' if links else 'at'}    /{last.path}")
+    screen.paragraph(last.reason, "  why   ")
+    if last.refused:
+        screen.paragraph("It shows, but does not open: the daemon lends no privilege.", "  note  ")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(explain)

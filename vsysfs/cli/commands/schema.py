@@ -1,0 +1,15 @@
+"""`vsysfs schema`."""
+
+import typer
+
+
+def schema() -> None:
+    """Print the JSON Schema of a policy, for editors."""
+    from vsysfs.cli.output import print_json
+    from vsysfs.policy.schema import json_schema
+
+    print_json(json_schema())
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(schema)

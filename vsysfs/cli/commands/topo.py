@@ -1,0 +1,49 @@
+"""`vsysfs topo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vsysfs.attach.errors import BadInput
+from vsysfs.cli.options import HostOption, JsonOption, ViewOption
+from vsysfs.cli.report_options import OptionalPolicyArgument
+
+
+def topo(
+    nccl: Annotated[
+        Path, typer.Option("--nccl", metavar="FILE", help="The NCCL topology file of the whole machine.")
+    ],
+    policy: OptionalPolicyArgument = None,
+    view: ViewOption = None,
+    host: HostOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print an NCCL topology file, cut down to a view's devices."""
+    from vsysfs.cli.output import print_json, print_plain, warn
+    from vsysfs.cli.survey import chosen_view
+    from vsysfs.policy.topology import cut, load_topology
+
+    topology = load_topology(nccl)
+    with chosen_view(host, policy, view) as (survey, assignment):
+        held = survey.drawing({"": assignment}).held_by("", "gpu", "port", "bare")
+    addresses = sorted({device.address for device in held if device.address})
+    kept = [address for address in addresses if topology.listed_as(address)]
+    missing = [address for address in addresses if address not in kept]
+    if missing and not kept:
+        raise BadInput(
+            f"{nccl} lists none of the view's devices ({', '.join(missing)}); is it this machine's?"
+        )
+    xml = cut(topology, [*kept, *assignment.nvswitches])
+    if as_json:
+        print_json({"version": 1, "xml": xml, "kept": kept, "missing": missing})
+        return
+    if missing:
+        warn(f"{nccl} does not list {', '.join(missing)}; NCCL will place them by /sys")
+    if not addresses:
+        warn("the view has no GPU and no RDMA port on the PCI bus")
+    print_plain(xml.rstrip("\n"))
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(topo)

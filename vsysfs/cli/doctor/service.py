@@ -1,0 +1,57 @@
+"""Whether containers reach a healthy daemon. `root` is the folder that holds etc/ and var/."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from vsysfs.attach.control import request
+from vsysfs.attach.errors import Failure, describe
+from vsysfs.cli.doctor.finding import Finding
+from vsysfs.cli.output import counted
+from vsysfs.cli.survey import Survey
+from vsysfs.engines import cdi
+from vsysfs.engines.survey import survey as survey_engines
+from vsysfs.policy.model import Policy
+
+
+def check_service(root: Path, runtime_dir: str) -> Iterator[Finding]:
+    engines = [wiring for wiring in survey_engines(root) if wiring.present or wiring.wired]
+    for wiring in engines:
+        install = f"vsysfs install {wiring.engine}"
+        if wiring.problem:
+            yield Finding(
+                "error" if wiring.wired else "warning", "hook", f"{wiring.engine}: {wiring.problem}", install
+            )
+        elif wiring.wired:
+            yield Finding("ok", "hook", f"{wiring.engine} runs the hook.")
+        else:
+            message = f"{wiring.engine} does not run the hook, so views come only through NRI or CDI."
+            yield Finding("note", "hook", message, install)
+    if not engines:
+        message = "No container engine was found."
+        yield Finding("note", "hook", message, "`vsysfs run` and `vsysfs mount` need none.")
+    yield from _daemon(runtime_dir, needed=any(wiring.wired for wiring in engines))
+
+
+def _daemon(runtime_dir: str, *, needed: bool) -> Iterator[Finding]:
+    try:
+        status = request(runtime_dir, {"op": "status"})
+    except Failure as error:
+        remedy = "Start `vsysfs serve`, or name its folder with --runtime-dir."
+        yield Finding("error" if needed else "note", "daemon", describe(error), remedy)
+        return
+    for problem in status["problems"]:
+        yield Finding("error", "daemon", problem, "See the daemon's log; then restart what the line names.")
+    if not status["problems"]:
+        yield Finding(
+            "ok", "daemon", f"The daemon answers, and serves {counted(len(status['views']), 'view')}."
+        )
+
+
+def check_cdi(root: Path, survey: Survey, policy: Policy | None) -> Iterator[Finding]:
+    for path in cdi.specs_on_disk(root):
+        if why := cdi.why_stale(path, survey.host, survey.inventory, policy):
+            remedy = f"vsysfs cdi POLICY --output {shlex.quote(str(path))}"
+            yield Finding("error", "cdi", f"{path} is stale: {why}", remedy)
+        else:
+            yield Finding("ok", "cdi", f"{path} is current.")

@@ -1,0 +1,1 @@
+"""Devices as tables, trees and pictures."""

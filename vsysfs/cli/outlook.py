@@ -1,0 +1,66 @@
+"""What each view of a policy gets on this host, as far as that can be known before a job starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from vsysfs.cli.survey import Survey
+from vsysfs.policy.assignment import Assignment
+from vsysfs.policy.model import ViewRule
+
+_SOURCES = {
+    ("gpus", "slurm"): "those in the job's SLURM_STEP_GPUS or SLURM_JOB_GPUS",
+    ("gpus", "flux"): "those in the job's CUDA_VISIBLE_DEVICES",
+    ("gpus", "env"): "those in the job's NVIDIA_VISIBLE_DEVICES",
+    ("gpus", "nhd"): "those in the pod's NHD annotations",
+    ("gpus", "access"): "those whose nodes the job may open",
+    ("rdma", "slurm"): "those in the job's OMPI_MCA_btl_openib_if_include",
+    ("rdma", "env"): "those in the job's PCIDEVICE_* variables",
+    ("rdma", "nhd"): "those in the pod's Multus annotation",
+    ("rdma", "access"): "those whose nodes the job may open",
+}
+
+
+@dataclass(frozen=True)
+class Outlook:
+    rule: ViewRule
+    #: What `mount` or `run` would give here and now; None for a view that skips.
+    assignment: Assignment | None
+    #: For "gpus" and "rdma", if only a container or a job can tell: what it will be.
+    depends: Mapping[str, str]
+
+    @property
+    def among_granted(self) -> bool:
+        return self.rule.match is not None and not self.rule.grant and not self.rule.skip
+
+    @property
+    def settled(self) -> bool:
+        """It gets the devices of `assignment`, whatever the container or job."""
+        sources = (getattr(selector, "source", None) for selector in (self.rule.gpus, self.rule.rdma))
+        return self.assignment is not None and not self.among_granted and not any(sources)
+
+
+def outlooks(survey: Survey, only: str | None) -> list[Outlook]:
+    rules = [rule for rule in survey.policy.views if only in (None, rule.name)]
+    if only is not None and not rules:
+        survey.assign(only)  # fails, with the names that there are
+    return [
+        Outlook(rule, None, {}) if rule.skip else Outlook(rule, survey.assign(rule.name), _depends(rule))
+        for rule in rules
+    ]
+
+
+def _depends(rule: ViewRule) -> dict[str, str]:
+    found = {}
+    for key, selector in (("gpus", rule.gpus), ("rdma", rule.rdma)):
+        if source := getattr(selector, "source", None):
+            found[key] = _SOURCES[key, source]
+        elif selector == "granted" and (rule.match or rule.grant):
+            found[key] = "those that the runtime grants"
+    nearest = rule.rdma == "nearest" or getattr(rule.rdma, "nearest", None) is not None
+    if nearest and "rdma" in found:
+        found["rdma"] = f"the nearest to its GPUs of {found['rdma']}"
+    elif nearest and rule.match and not rule.grant:
+        found["rdma"] = "the nearest to its GPUs of those that the runtime grants"
+    elif nearest and getattr(rule.gpus, "source", None):
+        found["rdma"] = "the nearest to its GPUs"
+    return found

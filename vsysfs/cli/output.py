@@ -1,0 +1,85 @@
+"""Printing. Text is never markup, a name is never cut, and a pipe or NO_COLOR gets no escape codes."""
+
+import json
+import os
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+Cell = str | Text
+
+
+def printable(text: str) -> str:
+    """Spells out what a terminal would obey, or XML refuse."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def styled(text: str, style: str = "") -> Text:
+    return Text.assemble((printable(text), style))
+
+
+def counted(number: int, one: str, many: str = "") -> str:
+    return f"{number} {one if number == 1 else many or one + 's'}"
+
+
+def print_json(value: object) -> None:
+    print_plain(json.dumps(value, indent=2))
+
+
+def print_plain(text: str) -> None:
+    # Flushed here, where typer ends quietly on a closed pipe; at exit Python would complain of it.
+    print(text, flush=True)
+
+
+def warn(text: str) -> None:
+    print(f"vsysfs: warning: {printable(text)}", file=sys.stderr)
+
+
+class Screen:
+    """Standard output, for people."""
+
+    def __init__(self) -> None:
+        plain = bool(os.environ.get("NO_COLOR"))
+        self._console = Console(soft_wrap=True, color_system=None if plain else "auto")
+        self.width = self._console.width
+        self.ascii_only = self._console.options.ascii_only
+
+    def line(self, *parts: Cell) -> None:
+        text = Text.assemble(*map(_as_text, parts))
+        text.rstrip()
+        if self.ascii_only:
+            text.plain = text.plain.encode("ascii", "replace").decode()
+        self._console.print(text)
+
+    def heading(self, title: str) -> None:
+        self.line()
+        self.line(styled(title, "bold"))
+
+    def paragraph(self, text: str, lead: Cell = "") -> None:
+        """Breaks lines only between words, and indents them as far as `lead` reaches."""
+        room = max(min(self.width, 100) - len(lead), 20)
+        for part in textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False):
+            self.line(lead, part)
+            lead = " " * len(lead)
+
+    def table(self, head: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+        """Columns that do not fit go into a further table below, which repeats the first column."""
+        grid = [[styled(title, "bold") for title in head], *([*map(_as_text, row)] for row in rows)]
+        widths = [max(row[column].cell_len for row in grid) for column in range(len(head))]
+        pages: list[list[int]] = [[0]]
+        for column in range(1, len(head)):
+            if len(pages[-1]) > 1 and sum(widths[c] + 2 for c in pages[-1]) + widths[column] > self.width:
+                pages.append([0])
+            pages[-1].append(column)
+        for page in pages:
+            if page is not pages[0]:
+                self.line()
+            for row in grid:
+                self.line(*(row[c] + " " * (widths[c] - row[c].cell_len + 2) for c in page))
+
+
+def _as_text(cell: Cell) -> Text:
+    return styled(cell) if isinstance(cell, str) else cell

@@ -1,0 +1,56 @@
+"""A host and a policy, read once for a command that reports on them."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from vsysfs.attach.errors import BadInput
+from vsysfs.cli.draw.model import Drawing
+from vsysfs.host.inventory import Inventory
+from vsysfs.host.load import loaded_host
+from vsysfs.host.scan import scan
+from vsysfs.host.tree import Host
+from vsysfs.policy.assignment import Assignment
+from vsysfs.policy.decide import assign_limit, assign_view
+from vsysfs.policy.distance import distance
+from vsysfs.policy.load import load_policy
+from vsysfs.policy.model import Policy
+
+
+@dataclass(frozen=True)
+class Survey:
+    host: Host
+    inventory: Inventory
+    policy: Policy
+
+    def assign(self, view: str | None) -> Assignment:
+        return assign_view(self.policy, view, self.host, self.inventory, os.environ)
+
+    def allowed(self) -> Assignment:
+        return assign_limit(self.policy, self.host, self.inventory, os.environ)
+
+    def drawing(self, views: Mapping[str, Assignment]) -> Drawing:
+        def measure(a: str, b: str) -> str:
+            return distance(self.inventory, self.policy.topology, a, b).name
+
+        return Drawing(self.inventory, measure, views)
+
+
+@contextmanager
+def surveyed(host_spec: str | None, policy_path: Path | None) -> Iterator[Survey]:
+    policy = load_policy(policy_path) if policy_path else Policy()
+    with loaded_host(host_spec) as host:
+        yield Survey(host, scan(host, policy.extra_gpus), policy)
+
+
+@contextmanager
+def chosen_view(
+    host_spec: str | None, policy_path: Path | None, view: str | None
+) -> Iterator[tuple[Survey, Assignment]]:
+    """A policy's view or, with no policy, all that /sys shows: inside a view, that is the view."""
+    if view is not None and policy_path is None:
+        raise BadInput("--view names a view of a policy: give the policy file too")
+    with surveyed(host_spec, policy_path) as survey:
+        yield survey, survey.assign(view) if policy_path else survey.allowed()

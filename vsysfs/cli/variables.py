@@ -1,0 +1,63 @@
+"""The variables that point NCCL and UCX at exactly a view's ports."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from vsysfs.cli.draw.model import natural
+from vsysfs.cli.gids import Gid, is_roce, usable_gids
+from vsysfs.host.inventory import Inventory
+from vsysfs.host.tree import Host
+from vsysfs.policy.assignment import Assignment
+
+
+@dataclass(frozen=True)
+class Variables:
+    values: Mapping[str, str]
+    warnings: Sequence[str]
+
+
+def variables_for(host: Host, inventory: Inventory, assignment: Assignment) -> Variables:
+    assigned = assignment.ports_on(inventory)
+    ports = {
+        f"{adapter.name}:{port.number}": (adapter, port)
+        for adapter in sorted(inventory.adapters, key=lambda adapter: natural(adapter.name))
+        for port in adapter.ports
+        if port.number in assigned.get(adapter.key, ())
+    }
+    if not ports:
+        # Unset or empty would mean every port to NCCL. UCX needs some device left, or it loses TCP as well.
+        values = {"NCCL_IB_HCA": "=none", "UCX_NET_DEVICES": ",".join(_tcp_devices(host))}
+        return Variables(values, ["no RDMA port: these variables keep NCCL and UCX to TCP"])
+    # Without "=", NCCL takes mlx5_1 to mean mlx5_10 too.
+    values = {"NCCL_IB_HCA": "=" + ",".join(ports), "UCX_NET_DEVICES": ",".join(ports)}
+    tables = {name: usable_gids(host, *pair) for name, pair in ports.items() if is_roce(host, *pair)}
+    index, warnings = _shared_index(tables)
+    if index is not None:
+        values["NCCL_IB_GID_INDEX"] = str(index)
+        if len(tables) == len(ports):  # UCX would apply it to InfiniBand ports as well
+            values["UCX_IB_GID_INDEX"] = str(index)
+    return Variables(values, warnings)
+
+
+def _tcp_devices(host: Host) -> list[str]:
+    # UCX passes over bridges, and warns of each name that it passes over.
+    return sorted({"lo"} | {n for n in host.addressed() if not host.sys.names(f"class/net/{n}/bridge")})
+
+
+def _shared_index(tables: Mapping[str, Sequence[Gid]]) -> tuple[int | None, list[str]]:
+    """One variable serves all ports, so the index must be among the best on each that has any."""
+    warnings = []
+    best: dict[str, set[int]] = {}
+    for name, gids in tables.items():
+        if not gids:
+            warnings.append(f"{name} has no GID that is usable in this network namespace")
+            continue
+        best[name] = {gid.index for gid in gids if gid.rank == gids[0].rank}
+        if gids[0].link_local:
+            warnings.append(f"{name} has only a link-local GID: give {gids[0].netdev} an IP address")
+    if not best:
+        return None, warnings
+    if shared := set.intersection(*best.values()):
+        return min(shared), warnings
+    each = ", ".join(f"{name} needs {min(indexes)}" for name, indexes in best.items())
+    return None, [*warnings, f"no GID index is set, because none suits every port: {each}"]

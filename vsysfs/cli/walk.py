@@ -1,0 +1,84 @@
+"""Follows a path through a view as the kernel would, asking the view about each name on the way."""
+
+import stat
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from vsysfs.attach.errors import BadInput
+
+_MAX_LINKS = 40
+_MAX_PATH = 4096
+
+
+@dataclass(frozen=True)
+class Step:
+    """A view's answer about one path that has no link above it."""
+
+    path: str  # such as "sys/class/net"
+    state: str
+    reason: str
+    mode: int | None = None  # None if nothing is there
+    link: str | None = None
+    refused: bool = False
+
+    @classmethod
+    def of(cls, path: str, verdict: Mapping[str, Any]) -> Self:
+        return cls(path, *(verdict[key] for key in ("state", "reason", "mode", "link", "refused")))
+
+
+def walk(path: str, ask: Callable[[str], Step]) -> list[Step]:
+    """Each link that was followed, and last the answer."""
+    if len(path) >= _MAX_PATH:
+        raise BadInput(f"a path has at most {_MAX_PATH - 1} characters")
+    links: list[Step] = []
+    done: list[str] = []
+    todo = path.split("/")
+    while todo:
+        name, *todo = todo
+        if name == "..":
+            done = done[:-1]
+        if name in ("", ".", ".."):
+            continue
+        here = "/".join([*done, name])
+        if here != "dev" and not _in_view(here):
+            return _left_view(path, here, links)
+        step = ask(here)
+        if step.mode is None:
+            return [*links, _with_deeper_reason(step, todo, ask)]
+        if step.link is not None:
+            links.append(step)
+            if len(links) > _MAX_LINKS:
+                return [*links, Step(here, "absent", "its links form a loop")]
+            done = [] if step.link.startswith("/") else done
+            todo = step.link.split("/") + todo
+        elif todo and not stat.S_ISDIR(step.mode):
+            return [*links, Step(here, "absent", "it is not a folder, so nothing is below it")]
+        else:
+            done.append(name)
+    end = "/".join(done)
+    return [*links, ask(end)] if _in_view(end) else _left_view(path, end, links)
+
+
+def _in_view(path: str) -> bool:
+    return f"{path}/".startswith(("sys/", "dev/infiniband/"))
+
+
+def _left_view(asked: str, reached: str, links: list[Step]) -> list[Step]:
+    if not links:
+        raise BadInput(
+            f"{asked!r} is not in /sys or /dev/infiniband; try a path such as /sys/class/infiniband/mlx5_0"
+        )
+    return [*links, Step(reached, "absent", "the path leads out of the view")]
+
+
+def _with_deeper_reason(stop: Step, rest: list[str], ask: Callable[[str], Step]) -> Step:
+    """The kernel stops at a hidden bridge, but the policy speaks of the device behind it."""
+    names = [name for name in rest if name not in ("", ".")]
+    if stop.state != "hidden" or ".." in names:
+        return stop
+    while names:
+        if (deeper := ask("/".join([stop.path, *names]))).state == "hidden":
+            return deeper
+        names.pop()
+    return stop
