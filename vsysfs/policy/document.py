@@ -23,12 +23,11 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _CURLY = "\u201c\u201d\u201e\u2018\u2019"
 # What word processors, chat programs and web pages make of YAML. Text in straight quotes is kept as it is.
 _PASTED = re.compile(
-    r"""(?P<kept>"[^"\n]*"|'[^'\n]*'|^ *\t[ \t]*+(?=[^\s#]))"""
+    r"""(?P<kept>"[^"\n]*"|'[^'\n]*'|^ *\t)"""
     r"|(?<!\w)[\u201c\u201d\u201e](?P<double>[^\u201c\u201d\u201e\n]*)[\u201c\u201d]"
     r"|(?<!\w)[\u2018\u2019](?P<single>[^\u2018\u2019\n]*)\u2019"
     r"|(?P<spaces>[\t\u00a0\u2000-\u200a\u202f\u3000]+)"
-    r"|[\u200b\u2060\ufeff]+",
-    re.MULTILINE,
+    r"|[\u200b\u2060\ufeff]+"
 )
 
 
@@ -73,16 +72,29 @@ def read_document(data: bytes) -> Document:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise Malformed(line, "this is not UTF-8 text; save the file as UTF-8") from None
-    text = _PASTED.sub(_as_typed, text.replace("\r\n", "\n").replace("\r", "\n"))
+    lines, numbers = _lines_that_count(text)
+    text = "\n".join(lines) + "\n"
     try:
-        return Document(_Builder(YAML(typ="safe", pure=True).parse(text)).only_document())
+        return Document(_Builder(YAML(typ="safe", pure=True).parse(text), numbers).only_document())
     except ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        line = numbers[text.count("\n", 0, error.position)]
         raise Malformed(line, f"the control character U+{error.character:04X} is not allowed") from None
     except MarkedYAMLError as error:
-        raise _syntax_error(error, text) from None
-    except (AssertionError, ValueError, OverflowError) as error:  # ruamel's, for `%YAML 1.9` or "\UFFFFFFFF"
+        raise _syntax_error(error, lines, numbers) from None
+    except (AssertionError, ValueError, OverflowError) as error:  # ruamel's, for `%YAML 1.9` and bad escapes
         raise Malformed(1, f"not valid YAML: {error}") from None
+
+
+def _lines_that_count(text: str) -> tuple[list[str], list[int]]:
+    """The parser takes seconds over a megabyte of short lines, so it gets no blank ones and no comments."""
+    lines, numbers = [], []
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if line.lstrip()[:1] not in ("", "#"):
+            lines.append(_PASTED.sub(_as_typed, line.rstrip()))
+            numbers.append(number)
+            if len(lines) > MAX_VALUES:
+                raise Malformed(number, f"more than {MAX_VALUES:,} lines, without blank ones and comments")
+    return lines, numbers
 
 
 def _as_typed(found: re.Match[str]) -> str:
@@ -91,31 +103,32 @@ def _as_typed(found: re.Match[str]) -> str:
     return found["kept"] or " " * len(found["spaces"] or "")
 
 
-def _syntax_error(error: MarkedYAMLError, text: str) -> Malformed:
-    mark = error.problem_mark or error.context_mark
-    lines = text.rstrip().split("\n")
-    number = min(mark.line + 1, len(lines))
-    line = lines[number - 1]
-    if line.lstrip(" ").startswith("\t"):
-        return Malformed(number, "a tab indents this line; YAML allows only spaces there")
+def _syntax_error(error: MarkedYAMLError, lines: list[str], numbers: list[int]) -> Malformed:
+    at = min((error.problem_mark or error.context_mark).line, len(lines) - 1)
+    opened = numbers[min(error.context_mark.line, at) if error.context_mark else at]
     context = error.context or ""
-    if "alias" in context:
-        return Malformed(number, "a value that starts with * must be in quotes")
-    if "simple key" in context:
-        return Malformed(error.context_mark.line + 1, "not valid YAML: a key needs ': ' after it")
     problem = f"not valid YAML: {error.problem}"
-    if "flow" in context or "quoted" in context:
-        problem += f"; check the bracket or quote that opens on line {error.context_mark.line + 1}"
+    if lines[at].lstrip(" ").startswith("\t"):
+        problem = "a tab indents this line; YAML allows only spaces there"
+    elif lines[at].startswith("```"):
+        problem = "this is Markdown's code fence, not YAML; remove the ``` lines"
+    elif "alias" in context:
+        problem = "a value that starts with * must be in quotes"
+    elif "simple key" in context:
+        return Malformed(opened, "not valid YAML: a key needs ': ' after it")
+    elif "flow" in context or "quoted" in context:
+        problem += f"; check the bracket or quote that opens on line {opened}"
     elif "block" in context or "not allowed here" in problem:
         problem += "; check the indentation, and that a space follows each key's colon"
-    return Malformed(number, problem)
+    return Malformed(numbers[at], problem)
 
 
 class _Builder:
     """Builds from the parser's events, so that a file past a limit is given up before it is all parsed."""
 
-    def __init__(self, stream: Iterator[events.Event]) -> None:
+    def __init__(self, stream: Iterator[events.Event], numbers: list[int]) -> None:
         self._stream = stream
+        self._numbers = numbers
         self._anchors: dict[str, _Value] = {}
         self._count = self._size = 0
 
@@ -131,7 +144,7 @@ class _Builder:
         return top
 
     def _value(self, event: events.NodeEvent, depth: int) -> _Value:
-        line = event.start_mark.line + 1
+        line = self._numbers[min(event.start_mark.line, len(self._numbers) - 1)]
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
                 problem = f"no anchor {quoted(event.anchor)} is complete above this alias"

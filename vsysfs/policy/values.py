@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 _ADDRESS = re.compile(r"(?:(?:0x)?([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([01]?[0-9a-f])\.([0-7])")
 _RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _TRUE, _FALSE = ("true", "yes", "on", "y", "1"), ("false", "no", "off", "n", "0")
 GPU_FORMS = "an index (2), a range (0-3), a minor (nvidia2), GPU-<uuid>, a PCI address"
 RDMA_FORMS = "mlx5_0, mlx4_0:2 (one port), a glob, a PCI address, a netdev's name"
@@ -27,8 +28,8 @@ def refusal(value: object, allowed: str, words: Sequence[str] = ()) -> Mistake:
 def text(value: object, allowed: str = "text") -> str:
     if value is None or isinstance(value, dict | list) or not str(value).strip():
         raise refusal(value, allowed)
-    if not str(value).strip().isprintable():
-        raise Mistake(f"{quoted(value)} holds a character that cannot be printed")
+    if _CONTROL.search(str(value).strip()):
+        raise Mistake(f"{quoted(value)} holds a line break or a control character")
     return str(value).strip()
 
 
