@@ -1,0 +1,157 @@
+"""Changes to a machine's files: gathered in memory, then made all together or not at all."""
+
+import contextlib
+import difflib
+import errno
+import fnmatch
+import os
+import stat
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from vsysfs.attach.errors import BadInput
+
+MAX_SIZE = 1 << 20
+_MAX_LINKS = 40
+
+
+@dataclass(frozen=True)
+class Change:
+    path: str  # as the machine under the root names it
+    before: str | None  # None: no such file
+    after: str | None
+    mode: int = 0o644  # of a new file; one that exists keeps its own
+
+    @property
+    def action(self) -> str:
+        return "create" if self.before is None else "remove" if self.after is None else "edit"
+
+    def diff(self) -> list[str]:
+        old, new = ((text or "").splitlines() for text in (self.before, self.after))
+        return list(difflib.unified_diff(old, new, n=2, lineterm=""))[2:]
+
+
+class Files:
+    """The text files under `root`, as they will be. Paths are absolute, and links resolve as in a chroot."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.pending: dict[str, str | None] = {}
+        self._modes: dict[str, int] = {}
+
+    def locate(self, path: str) -> Path:
+        done: list[str] = []
+        todo = path.split("/")[::-1]
+        links = 0
+        while todo:
+            name = todo.pop()
+            if name == "..":
+                del done[-1:]
+            elif name in ("", "."):
+                continue
+            elif not (here := self.root.joinpath(*done, name)).is_symlink():
+                done.append(name)
+            elif (links := links + 1) > _MAX_LINKS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), str(here))
+            else:
+                target = os.readlink(here)
+                done = [] if target.startswith("/") else done
+                todo += target.split("/")[::-1]
+        return self.root.joinpath(*done)
+
+    def shown(self, path: str) -> str:
+        """How the user would open it."""
+        return str(self.root / path.lstrip("/"))
+
+    def read(self, path: str) -> str | None:
+        return self.pending[path] if path in self.pending else self._on_disk(path)
+
+    def write(self, path: str, text: str | None, mode: int = 0o644) -> None:
+        """None removes the file."""
+        self.pending[path] = text
+        self._modes[path] = mode
+
+    def matching(self, pattern: str) -> list[str]:
+        """The sorted paths that match. Only the last part of `pattern` may hold wildcards."""
+        folder, name = os.path.split(pattern)
+        names = {os.path.basename(path) for path in self.pending if os.path.dirname(path) == folder}
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            names.update(os.listdir(self.locate(folder)))
+        paths = (os.path.join(folder, found) for found in sorted(fnmatch.filter(names, name)))
+        return [path for path in paths if not self.locate(path).is_dir() and self.read(path) is not None]
+
+    def changes(self) -> list[Change]:
+        """In an order in which no file names one that is missing."""
+        found = (Change(p, self._on_disk(p), text, self._modes[p]) for p, text in self.pending.items())
+        return sorted((c for c in found if c.before != c.after), key=lambda change: change.action)
+
+    def missing_folders(self) -> set[str]:
+        """The folders that writing the pending files will create."""
+        written = (Path(path) for path, text in self.pending.items() if text is not None)
+        return {str(up) for path in written for up in path.parents if not self.locate(str(up)).exists()}
+
+    def apply(self, changes: list[Change]) -> None:
+        """Each file is replaced whole. If one cannot be, those before it are put back."""
+        folders = self.missing_folders()
+        done: list[tuple[Path, str | None, int]] = []
+        try:
+            for change in changes:
+                path = self.locate(change.path)
+                mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else change.mode
+                replace_file(path, change.after, mode)
+                done.append((path, change.before, mode))
+        except BaseException:
+            for undo in reversed(done):
+                replace_file(*undo)
+            self.prune(folders)
+            raise
+
+    def prune(self, folders: Iterable[str]) -> None:
+        """Removes those that are empty."""
+        for folder in sorted(folders, reverse=True):
+            with contextlib.suppress(OSError):
+                self.locate(folder).rmdir()
+
+    def _on_disk(self, path: str) -> str | None:
+        real = self.locate(path)
+        if not real.exists():
+            return None
+        if not real.is_file() or real.stat().st_size > MAX_SIZE:
+            raise BadInput(f"{self.shown(path)}: expected a plain file of at most 1 MiB")
+        try:
+            return real.read_bytes().decode()
+        except UnicodeDecodeError:
+            raise BadInput(f"{self.shown(path)}: this is not UTF-8 text") from None
+
+
+def replace_file(path: Path, text: str | None, mode: int = 0o644) -> None:
+    """Gives `path` its new text in one step, or removes it. A file that exists keeps its mode and owner."""
+    if text is None:
+        path.unlink()
+        return
+    # Whatever the umask: a rootless Podman fails on a folder of root's configuration that it cannot read.
+    for folder in reversed(path.parents):
+        if not folder.exists():
+            folder.mkdir()
+            folder.chmod(0o755)
+    try:
+        # Engines watch these folders, and go by a file's ending.
+        fd, draft = tempfile.mkstemp(dir=path.parent, prefix=".vsysfs-", suffix=".tmp")
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    try:
+        with open(fd, "wb") as file:
+            file.write(text.encode())
+            if path.exists():
+                old = path.stat()
+                mode = stat.S_IMODE(old.st_mode)
+                os.fchown(fd, old.st_uid, old.st_gid)
+            os.fchmod(fd, mode)
+            file.flush()
+            os.fsync(fd)
+        os.replace(draft, path)
+    except OSError as error:
+        os.unlink(draft)
+        raise OSError(error.errno, error.strerror, str(path)) from None

@@ -1,0 +1,38 @@
+"""Runs in a Usernetes node before containerd starts, and adds our hook to kind's cri-base.json.
+
+Usage: python -m vsysfs.engines.node ON_ERROR [POLICY]
+
+The node's /etc is a volume. The edited files are only mounted over it, so that a node that is later started
+without vsysfs has no hook that leads nowhere.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from vsysfs.attach import linux
+from vsysfs.attach.errors import Failure, describe
+from vsysfs.engines.containerd import Containerd
+from vsysfs.engines.files import Files
+from vsysfs.engines.site import Site
+from vsysfs.policy.load import load_policy
+
+
+def main(on_error: str, policy: str | None = None) -> None:
+    site = Site(Files(Path("/")), on_error=on_error)
+    if policy:
+        site.policy = load_policy(Path(policy))
+    Containerd().wire(site)
+    for change in site.files.changes():
+        target = site.files.locate(change.path)
+        target.touch()
+        with tempfile.NamedTemporaryFile(dir="/run", prefix="vsysfs-", delete=False) as edited:
+            edited.write((change.after or "").encode())
+        linux.mount(edited.name, str(target), flags=linux.MS_BIND)
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except (Failure, OSError) as error:
+        sys.exit(f"vsysfs: {describe(error)}")

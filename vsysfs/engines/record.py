@@ -1,0 +1,35 @@
+"""What `install` has done, so that it can be undone to the byte."""
+
+from typing import Literal
+
+import pydantic
+
+from vsysfs.attach.errors import BadInput
+from vsysfs.engines.files import Change, Files
+
+
+class Installed(pydantic.BaseModel, extra="forbid"):
+    on_error: str = "fail"
+    changes: list[Change] = []
+
+
+class Record(pydantic.BaseModel, extra="forbid"):
+    version: Literal[1] = 1
+    runtime_dir: str | None = None
+    policy: str | None = None
+    parts: dict[str, Installed] = {}  # the engines, and the service
+    folders: list[str] = []  # those that were created
+
+
+def read_record(files: Files, path: str) -> Record:
+    try:
+        return Record.model_validate_json(files.read(path) or "{}")
+    except pydantic.ValidationError:
+        raise BadInput(
+            f"{files.shown(path)}: this is damaged, or from a later vsysfs; remove it to go on without it"
+        ) from None
+
+
+def write_record(files: Files, path: str, record: Record) -> None:
+    # It quotes the engines' files, which can hold passwords for registries.
+    files.write(path, record.model_dump_json(indent=2) + "\n" if record.parts else None, 0o600)

@@ -1,0 +1,162 @@
+"""Usernetes: a Compose override that runs vsysfs inside the node. Paths are relative to its checkout.
+
+Each pod mounts a sysfs of its own, which the kernel allows only if the node's was covered from the node's own
+user namespace. The node keeps /etc, /opt and /var in volumes that outlive it, so ours is all in /usr/local.
+"""
+
+import importlib.metadata
+import io
+import os
+import shlex
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+import vsysfs
+from vsysfs.attach.errors import BadInput, describe
+from vsysfs.attach.runtime_dir import SYSTEM
+from vsysfs.engines.formats import Document, text_of
+from vsysfs.engines.policy_needs import limit_variables
+from vsysfs.engines.service import UNIT, command_line, serve_command, unit_text
+from vsysfs.engines.site import HEADER, Site
+
+FOLDER = "/vsysfs.d"
+RECORD = f"{FOLDER}/installed.json"
+VENV = "/usr/local/lib/vsysfs/venv"
+SOURCE = "/usr/local/lib/vsysfs/source"
+UNITS = "/usr/local/lib/systemd/system"
+_NODE = ("services", "node")
+_DOCKERFILE = f"{FOLDER}/Dockerfile"
+_BUILD_TOOLS = "gcc libc6-dev libfuse3-dev pkg-config python3-dev"
+# Compose reads only the first of these that exists.
+_OVERRIDES = [f"/{name}.override.{end}" for name in ("compose", "docker-compose") for end in ("yml", "yaml")]
+
+
+class Usernetes:
+    def wire(self, site: Site) -> None:
+        files = site.files
+        dockerfile = text_of(files, "/Dockerfile")
+        if not dockerfile or _read_yaml(site, "/docker-compose.yaml").get(dict, *_NODE) is None:
+            raise BadInput(
+                f"{files.root}: not a checkout of Usernetes; run this in one, or name it with --root"
+            )
+        variables, lost = limit_variables(site.policy)
+        if lost:
+            raise BadInput(
+                f"{site.policy.where('limit')}: `from: {lost[0]}` cannot tell the job's devices from inside "
+                "a node; use slurm or flux, or name the devices"
+            )
+        if not site.policy.limit:
+            site.notes.append(
+                "With no `limit` in a --policy, the node itself sees all of the host's devices."
+            )
+
+        files.write(_DOCKERFILE, dockerfile.rstrip() + "\n\n" + _image_steps())
+        files.write(f"{FOLDER}/units/{UNIT}", _daemon_unit(site, variables))
+        files.write(f"{FOLDER}/units/containerd.service.d/vsysfs.conf", _containerd_drop_in(site))
+
+        path = _override(site)
+        override = _read_yaml(site, path)
+        node = override.make(dict, *_NODE)
+        if "build" in node or "image" in node:
+            raise BadInput(
+                f"{override.name}: it has its own image for the node; put that in Dockerfile instead"
+            )
+        node["build"] = {"context": ".", "dockerfile": _DOCKERFILE.lstrip("/")}
+        override.make(list, *_NODE, "volumes").extend(_volumes(site))
+        # With no value, Compose passes on the variable of whoever runs `make up`: the job.
+        for name in variables:
+            if not isinstance(node.get("environment"), list):
+                override.make(dict, *_NODE, "environment").setdefault(name, None)
+            elif not any(str(entry).partition("=")[0] == name for entry in node["environment"]):
+                node["environment"].append(name)
+        _write_yaml(site, path, override)
+
+    def unwire(self, site: Site) -> None:
+        for path in (
+            _DOCKERFILE,
+            f"{FOLDER}/units/{UNIT}",
+            f"{FOLDER}/units/containerd.service.d/vsysfs.conf",
+        ):
+            site.files.write(path, None)
+        path = _override(site)
+        override = _read_yaml(site, path)
+        node = override.get(dict, *_NODE) or {}
+        if not isinstance(node.get("build"), dict) or node["build"].get("dockerfile") != _DOCKERFILE[1:]:
+            return
+        del node["build"]
+        volumes = override.make(list, *_NODE, "volumes")
+        for volume in [volume for volume in volumes if isinstance(volume, dict) and volume.get("x-vsysfs")]:
+            volumes.remove(volume)
+        override.drop_empty(*_NODE, "volumes")
+        _write_yaml(site, path, override)
+
+
+def _image_steps() -> str:
+    """What vsysfs needs. The package itself is the host's, as a volume, so the two never differ."""
+    needs = [need for need in importlib.metadata.requires("vsysfs") or () if "extra ==" not in need]
+    steps = [
+        "apt-get update",
+        f"apt-get install -y --no-install-recommends fuse3 libudev1 python3-venv {_BUILD_TOOLS}",
+        f"python3 -m venv {VENV}",
+        f"{VENV}/bin/pip install --no-cache-dir {shlex.join(needs)}",
+        f'echo {SOURCE} >"$(echo {VENV}/lib/python3*/site-packages)/vsysfs.pth"',
+        f"printf '#!/bin/sh\\nexec {VENV}/bin/python -P -m vsysfs \"$@\"\\n' >/usr/local/bin/vsysfs",
+        "chmod 755 /usr/local/bin/vsysfs",
+        f"apt-get purge -y --auto-remove {_BUILD_TOOLS}",
+    ]
+    return f"{HEADER}# The lines above are a copy of ../Dockerfile.\nRUN " + " \\\n  && ".join(steps) + "\n"
+
+
+def _daemon_unit(site: Site, variables: list[str]) -> str:
+    command = [*serve_command(f"{VENV}/bin/python", SYSTEM, site.policy_path), "--node"]
+    return unit_text(command, *(f"PassEnvironment={name}" for name in variables))
+
+
+def _containerd_drop_in(site: Site) -> str:
+    wire = [f"{VENV}/bin/python", "-P", "-m", "vsysfs.engines.node", site.on_error]
+    start = command_line([*wire, *([site.policy_path] if site.policy_path else [])])
+    return f"{HEADER}[Unit]\nWants={UNIT}\nAfter={UNIT}\n\n[Service]\nExecStartPre={start}\n"
+
+
+def _volumes(site: Site) -> list[dict[str, Any]]:
+    binds = {f".{FOLDER}/units": UNITS, os.path.dirname(vsysfs.__file__): f"{SOURCE}/vsysfs"}
+    # Under their own paths, so that messages name files that the user knows.
+    for path in (site.policy_path, site.policy.topology and os.path.abspath(site.policy.topology.path)):
+        if path:
+            binds[path.replace("$", "$$")] = path.replace("$", "$$")
+    return [
+        {"type": "bind", "source": source, "target": target, "read_only": True, "x-vsysfs": True}
+        for source, target in binds.items()
+    ]
+
+
+def _override(site: Site) -> str:
+    return next((path for path in _OVERRIDES if site.files.read(path) is not None), _OVERRIDES[-1])
+
+
+def _yaml() -> YAML:
+    yaml = YAML()
+    yaml.preserve_quotes = True
+    yaml.width = 4096
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    return yaml
+
+
+def _read_yaml(site: Site, path: str) -> Document:
+    name = site.files.shown(path)
+    try:
+        data = _yaml().load(text_of(site.files, path))
+    except (YAMLError, RecursionError) as error:
+        raise BadInput(f"{name}: not valid YAML: {' '.join(describe(error).split())}") from None
+    return Document(name, {} if data is None else data)
+
+
+def _write_yaml(site: Site, path: str, document: Document) -> None:
+    text = io.StringIO()
+    old = text_of(site.files, path)
+    if _yaml().load(old) is None and old.strip():  # only comments, which have no node to hang on
+        print(old.rstrip(), file=text)
+    _yaml().dump(document.data, text)
+    site.files.write(path, text.getvalue())
