@@ -110,6 +110,8 @@ class Inventory:
     adapters: tuple[Adapter, ...] = ()
     rdma_cm: Node | None = None
     imex_channels: Mapping[int, Node] = field(default_factory=dict)
+    #: The major of all IMEX channels, whose minor is their number. A runtime may make one that /dev lacks.
+    imex_major: int | None = None
     #: Nodes that every GPU or NVSwitch user needs: nvidiactl, nvidia-uvm, nvidia-nvswitchctl, kfd.
     control_nodes: tuple[Node, ...] = ()
     #: The version of the peer-memory module, under whichever name it is loaded; None if it is not.

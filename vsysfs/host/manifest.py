@@ -38,12 +38,12 @@ class Manifest:
         errors: dict[str, list[str]] = {}
         for path, code in self.read_errors.items():
             errors.setdefault(errno.errorcode.get(code, "EIO"), []).append(path)
-        nodes = self.dev_nodes and {p: f"{os.major(n)}:{os.minor(n)}" for p, n in self.dev_nodes.items()}
+        nodes = {path: f"{os.major(n)}:{os.minor(n)}" for path, n in (self.dev_nodes or {}).items()}
         fields = {
             "version": VERSION,
             "true_modes": self.true_modes,
             "addressed": sorted(self.addressed),
-            "dev_nodes": nodes,
+            "dev_nodes": None if self.dev_nodes is None else nodes,
             "read_errors": errors,
         }
         return json.dumps(fields, indent=1).encode() + b"\n"

@@ -2,7 +2,7 @@
 
 from vsysfs.host import gpus, pci, rdma
 from vsysfs.host.inventory import Inventory
-from vsysfs.host.nodes import node_at
+from vsysfs.host.nodes import IMEX_FOLDER, char_majors, node_at
 from vsysfs.host.tree import Host
 
 
@@ -26,6 +26,7 @@ def scan(host: Host, extra_gpus: frozenset[tuple[int, int]] = frozenset()) -> In
         adapters=adapters,
         rdma_cm=node_at(sys, rdma_cm, "infiniband/rdma_cm"),
         imex_channels=gpus.find_imex_channels(host),
+        imex_major=char_majors(host.proc).get(IMEX_FOLDER),
         control_nodes=gpus.find_control_nodes(host),
         peermem=gpus.find_peermem(sys),
         slots={name: address for name, address in slots.items() if address},

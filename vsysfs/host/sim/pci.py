@@ -1,7 +1,6 @@
 """What every PCI function has, and each place outside its folder that names it."""
 
-import struct
-
+from vsysfs.host.config_space import config_header
 from vsysfs.host.sim import description as d
 from vsysfs.host.sim.cpus import cpu_list, cpu_mask, cpus_of
 from vsysfs.host.sim.layout import VMBUS, Bus, Layout, Placed
@@ -51,16 +50,10 @@ def _write_acpi_node(out: Writer, node: str, device: str) -> None:
 
 
 def _config(function: Placed) -> bytes:
-    """The header says that there are no capabilities, so no reader parses what follows it."""
-    header = bytearray(64)
     ids = (0xFFFF, 0xFFFF) if function.physfn else (function.vendor, function.device)
-    kind = bool(function.below) | function.multifunction << 7
-    struct.pack_into("<HHHHIxxB", header, 0, *ids, 0x0006, 0, function.pci_class << 8 | 1, kind)
-    if function.below:
-        struct.pack_into("BBB", header, 0x18, function.bus_number, *function.below)
-    else:
-        struct.pack_into("<HH", header, 0x2C, function.vendor, 1)
-    return (bytes(header) + ROOT_ONLY * 20)[:256]
+    buses = function.below and (function.bus_number, *function.below)
+    header = config_header(ids, (function.vendor, 1), function.pci_class, 1, buses, function.multifunction)
+    return (header + ROOT_ONLY * 20)[:256]
 
 
 def _write_function(out: Writer, function: Placed) -> None:
