@@ -1,5 +1,6 @@
 """Unpacks a tar archive from a stranger. Python 3.11.2's tarfile has no filters, so it only parses here."""
 
+import errno
 import lzma
 import os
 import shutil
@@ -7,13 +8,14 @@ import tarfile
 import zlib
 from typing import IO, Self, cast
 
-from vsysfs.attach.errors import BadInput, describe
+from vsysfs.attach.errors import BadInput, Failure, describe
 
 MAX_BYTES = 512 << 20  # of the tar stream, once decompressed
 MAX_MEMBERS = 500_000
 MAX_DEPTH = 64
 _MAX_EXTENSION = 16 << 10
 _EXTENSIONS = b"xXgLK"  # headers that describe the member after them
+_DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, ValueError, OverflowError, RecursionError)
 _TOO_LARGE = f"it unpacks to more than {MAX_BYTES >> 20} MiB"
 
 
@@ -43,10 +45,21 @@ def unpack(path: str, folder: str) -> None:
                 writer.add(member)
     except _Refused as error:
         raise BadInput(f"{path} is refused: {error}") from None
-    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, ValueError, RecursionError):
+    except _DAMAGE:
         raise BadInput(f"{path} is not a whole tar archive (plain, gzip, bzip2 or xz)") from None
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise Failure(f"there is no room in {folder} to unpack {path}") from None
         raise BadInput(f"{path} cannot be unpacked: {error.strerror or describe(error)}") from None
+
+
+def first_name(path: str) -> str | None:
+    """The name of an archive's first member, or None if the file is no archive."""
+    try:
+        with tarfile.open(path, tarinfo=_Member) as archive:
+            return next((member.name for member in archive), None)
+    except (_Refused, OSError, *_DAMAGE):
+        return None
 
 
 def _measure(stream: IO[bytes]) -> None:

@@ -28,6 +28,14 @@ def open_replayed(folder: str, shown: str) -> Host:
         sys_path, proc_path = _find_part(top, "sys", shown), _find_part(top, "proc", shown)
         if sys_path is None:
             raise BadInput(f"{shown} holds no sys/ folder")
+        # Or the scan, to which missing parts are normal, would find a host with no devices.
+        for path in (sys_path, f"{sys_path}/devices"):
+            if top.exists(path) and not os.access(
+                path, os.R_OK | os.X_OK, dir_fd=top.fd, follow_symlinks=False
+            ):
+                raise BadInput(
+                    f"{shown}: this user may not read {path}/; `chmod -R a+rX` it, or give the archive"
+                )
         sys = _open_part(top, sys_path, manifest.read_errors)
         proc = None if proc_path is None else _open_part(top, proc_path, {})
 

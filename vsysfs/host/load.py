@@ -89,6 +89,8 @@ def _find_top(folder: str, shown: str) -> str:
         names = ", ".join(repr(os.path.basename(path)) for path in tops)
         raise BadInput(f"{shown} holds several hosts ({names}); give the folder of one")
     if not tops:
+        if closed := [path for path in inner if not os.access(path, os.X_OK)]:
+            raise BadInput(f"{shown}: this user may not read {os.path.basename(closed[0])!r}")
         hint = "; give the folder above it" if os.path.isdir(f"{folder}/devices") else ""
         raise BadInput(f"{shown} holds no sys/ folder, directly or in one top folder{hint}")
     return tops[0]

@@ -1,0 +1,1 @@
+"""Saves a host as one archive that `--host` replays."""
