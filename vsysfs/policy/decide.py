@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from vsysfs.attach.container import Container
 from vsysfs.attach.errors import BadInput, Failure
@@ -85,15 +84,22 @@ def assign_container(
     job = Job(container.env, container.annotations, contained=True)
     rules: Sequence[Selection] = granting or [matched or Selection()]
     selectors = [_for_rule(limit, rule, job, offered, _left_to_others(granted, granting)) for rule in rules]
-    results = [selector.select() for selector in selectors]
-    devices = reduce(Devices.__or__, (chosen for chosen, _ in results))
-    reasons = {key: why for _, some in reversed(results) for key, why in some.items()}
+    devices, reasons = _union(selectors)
     if narrowing:
         selectors = [_for_rule(limit, view, job, devices, granted) for view in narrowing]
-        results = [selector.select() for selector in selectors]
-        devices = reduce(Devices.__or__, (chosen for chosen, _ in results))
-        reasons = {key: why for _, some in reversed(results) for key, why in some.items()}
+        devices, reasons = _union(selectors)
     return _assignment(selectors, devices, reasons)
+
+
+def _union(selectors: Sequence[Selector]) -> tuple[Devices, dict[str, str]]:
+    devices, reasons = Devices(), dict[str, str]()
+    for selector in selectors:
+        chosen, why = selector.select()
+        devices, reasons = devices | chosen, why | reasons
+    for selector in selectors:  # two views of one GPU each need the switches as much as one view of both
+        switches = selector.nvswitches(len(devices.gpus))
+        devices, reasons = devices | Devices(nvswitches=frozenset(switches)), reasons | switches
+    return devices, reasons
 
 
 def _view_named(policy: Policy, name: str | None) -> ViewRule:
@@ -180,8 +186,12 @@ def _rules(selectors: Sequence[Selector], key: str) -> str:
     """All that has a say in which devices of one kind are left out."""
     text = "; ".join(selector.cite(key, rule_text(selector.rule, key)) for selector in selectors)
     first = selectors[0]
-    if key in ("gpus", "rdma", "imex_channels") and first.job.contained:
-        text += ", among what the runtime granted"
+    if key in ("gpus", "rdma", "imex_channels"):
+        by_default = getattr(first.rule, key) == "granted"
+        if first.job.contained:
+            text += " by the runtime" if by_default else ", among what the runtime granted"
+        elif by_default and isinstance(first.rule, ViewRule):
+            text += ", which outside a container is none"
     limit = first.policy.limit
     if limit and first.rule is not limit and key in limit.model_fields_set:
         text += f", within the limit {rule_text(limit, key)} at {first.policy.where('limit', key)}"

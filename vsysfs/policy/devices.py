@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Self
 
 from vsysfs.host.inventory import Adapter, Function, Gpu, Inventory, Port, Role
@@ -56,7 +57,12 @@ class RdmaPort:
     def vf(self) -> bool:
         return self.function is not None and self.function.physfn is not None
 
-    @property
+    @cached_property
+    def wire(self) -> PortId:
+        """The physical port that it sends through: another, for a VF, sub-function or software device."""
+        return (self.place.physfn or self.place.address, self.id[1]) if self.place else self.id
+
+    @cached_property
     def names(self) -> list[str]:
         devices = [self.id[0], *([self.adapter.name] if self.adapter else [])]
         if self.port is None:

@@ -107,7 +107,7 @@ def _selector(
     allowed = f"{', '.join(words)}, {'a filter, ' if filters else ''}or a list of: {forms}"
 
     def name(value: object) -> object:
-        word = str(value).lower()
+        word = value.lower() if isinstance(value, str) else ""
         if isinstance(value, dict) and filters:
             raise Mistake("a filter cannot be an item of a list; write it without the dash or brackets")
         if word in words:

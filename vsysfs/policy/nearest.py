@@ -38,11 +38,10 @@ def nearest(
                     chosen.setdefault(port_id, []).append(gpu)
     else:
         load: Counter[PortId] = Counter()
-        wires = {port.id: _wire(port) for port in ports}
 
         def cost(pair: tuple[Gpu, RdmaPort]) -> tuple[object, ...]:
             gpu, port = pair
-            return not port.active, port.id in chosen, apart[gpu.index, port.id], load[wires[port.id]]
+            return not port.active, port.id in chosen, apart[gpu.index, port.id], load[port.wire]
 
         # Each round serves the closest pair first, so that no GPU takes the port that sits beside another.
         for _ in range(count):
@@ -52,7 +51,7 @@ def nearest(
             while pairs:
                 gpu, port = min(pairs, key=cost)
                 chosen.setdefault(port.id, []).append(gpu)
-                load[wires[port.id]] += 1
+                load[port.wire] += 1
                 pairs = [pair for pair in pairs if pair[0] is not gpu]
 
     def why(port: RdmaPort, gpu: Gpu) -> str:
@@ -70,11 +69,6 @@ def nearest(
     }
 
 
-def _wire(port: RdmaPort) -> PortId:
-    """The physical port that a VF, sub-function or software device sends through."""
-    return (port.place.physfn or port.place.address, port.id[1]) if port.place else port.id
-
-
 def _real_choices(ports: Sequence[RdmaPort]) -> list[RdmaPort]:
     """Leaves out what is as near as a better choice, and would add no bandwidth to it."""
     working = [port for port in ports if port.adapter] or ports
@@ -82,5 +76,5 @@ def _real_choices(ports: Sequence[RdmaPort]) -> list[RdmaPort]:
     return [
         port
         for port in working
-        if (parent := by_id.get(_wire(port), port)) is port or (port.active and not parent.active)
+        if (parent := by_id.get(port.wire, port)) is port or (port.active and not parent.active)
     ]

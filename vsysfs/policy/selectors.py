@@ -15,8 +15,6 @@ from vsysfs.policy.nearest import nearest
 from vsysfs.policy.values import as_range
 from vsysfs.policy.wording import Place, listed, near_match, quoted
 
-_MOST_NAMES = 256  # in a source, which a container's author writes
-
 
 @dataclass(frozen=True)
 class Selector:
@@ -34,9 +32,8 @@ class Selector:
         """The devices, and the reasons for them as `Assignment.reasons` has them."""
         gpus = self._gpus()
         ports = self._rdma([gpu for gpu in self.inventory.gpus if gpu.address in gpus])
-        switches = self._nvswitches(len(gpus))
-        reasons = {address: self.cite("gpus", why) for address, why in gpus.items()}
-        reasons |= {address: self.cite("nvswitches", why) for address, why in switches.items()}
+        switches = self.nvswitches(len(gpus))
+        reasons = {address: self.cite("gpus", why) for address, why in gpus.items()} | switches
         ports = {port: self.cite("rdma", why) for port, why in ports.items()}
         if self.rule.failover:
             ports = self._partners(ports) | ports
@@ -88,7 +85,7 @@ class Selector:
             return self._nearest(gpus, ports, ALL_NEAREST)
         if not isinstance(rule, RdmaFilter):
             return {p.id: rule for p in ports if rule == "all" or (rule == "granted" and self._holds(p))}
-        excluded = {port.id for name in rule.exclude for port in ports_named(name, ports)}
+        excluded = {port.id for name in rule.exclude for port in ports_named(name, self._ports)}
         ports = [port for port in ports if port.id not in excluded and self._passes(port, rule)]
         why = "passes the filter"
         if rule.source:
@@ -97,7 +94,9 @@ class Selector:
                 named = self._named_ports(answer.names or (), answer.origin)
                 ports, why = [port for port in ports if port.id in named], f"given by {answer.origin}"
         if rule.nearest is not None:
-            return self._nearest(gpus, ports, rule.nearest)
+            # A spare port's VFs are just as spare, unless they are all that there is.
+            usable = [port for port in ports if port.wire not in excluded] if gpus else []
+            return self._nearest(gpus, usable or ports, rule.nearest)
         return {port.id: why for port in ports}
 
     def _holds(self, port: RdmaPort) -> bool:
@@ -139,7 +138,8 @@ class Selector:
             if partner in self.offered.ports
         }
 
-    def _nvswitches(self, gpus: int) -> dict[str, str]:
+    def nvswitches(self, gpus: int) -> dict[str, str]:
+        """The switches of a view with this many GPUs, each with its reason."""
         rule = self.rule.nvswitches
         found = [switch.address for switch in self.inventory.nvswitches]
         if isinstance(rule, tuple):
@@ -152,7 +152,7 @@ class Selector:
             found = found if gpus > 1 or self.granted.nvswitches else []
         else:
             found, why = found if rule == "all" else [], rule
-        return {address: why for address in found if address in self.offered.nvswitches}
+        return dict.fromkeys(self.offered.nvswitches.intersection(found), self.cite("nvswitches", why))
 
     def _channels(self) -> frozenset[int]:
         rule, known = self.rule.imex_channels, frozenset(self.inventory.imex_channels)
@@ -171,7 +171,7 @@ class Selector:
         """
         if not self.job.contained:
             return True
-        return answer.names is not None and len(answer.names) <= _MOST_NAMES and all(matches)
+        return answer.names is not None and all(matches)
 
     def _named_gpus(self, names: Sequence[str], origin: str = "") -> set[str]:
         found = set()

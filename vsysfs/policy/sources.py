@@ -1,5 +1,7 @@
 """`from`: the devices that a batch system, a device plugin or a scheduler gave to a job."""
 
+import contextlib
+import glob
 import json
 import os
 import re
@@ -13,6 +15,8 @@ from vsysfs.policy.values import as_address, as_gpu_name
 _NHD_GPU = "sigproc.viasat.io/nhd_gpu_devices."
 _NETWORKS = "k8s.v1.cni.cncf.io/networks"
 _SLURM_NICS = "OMPI_MCA_btl_openib_if_include"  # what Slurm sets for a `nic` resource
+_MAX_LENGTH = 2048
+_TOO_LONG = f"a list of over {_MAX_LENGTH} characters"  # which no device is called
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ def gpus_from(source: str, job: Job, inventory: Inventory) -> Answer:
         return Answer("access to device nodes", None if job.contained else usable)
     if source == "nhd":
         minors = [value.strip() for key, value in job.annotations.items() if key.startswith(_NHD_GPU)]
-        return Answer(_NHD_GPU + "*", [_gpu(f"nvidia{minor}") for minor in minors] or None)
+        return Answer(_NHD_GPU + "*", [_gpu(f"nvidia{minor}") for minor in _words(",".join(minors))] or None)
     if source == "slurm":
         # Not CUDA_VISIBLE_DEVICES: Slurm renumbers that from 0 when it constrains devices.
         variable = "SLURM_STEP_GPUS" if job.env.get("SLURM_STEP_GPUS", "").strip() else "SLURM_JOB_GPUS"
@@ -56,10 +60,10 @@ def ports_from(source: str, job: Job, inventory: Inventory, ports: Sequence[Rdma
         return Answer(_SLURM_NICS, _words(job.env.get(_SLURM_NICS, "")) or None)
     if source == "nhd":
         return Answer(_NETWORKS, _networks(job.annotations.get(_NETWORKS, "")) or None)
-    names = []
-    for variable, value in sorted(job.env.items()):
-        if variable.startswith("PCIDEVICE_") and not variable.endswith("_INFO"):
-            names += [as_address(word) or _auxiliary(word, inventory) for word in _words(value)]
+    lists = [
+        text for key, text in job.env.items() if key.startswith("PCIDEVICE_") and not key.endswith("_INFO")
+    ]
+    names = [as_address(word) or _auxiliary(word, inventory) for word in _words(",".join(lists))]
     # The plugin also hands out functions that have nothing to do with RDMA.
     rdma = {port.id[0] for port in ports}
     names = [name for name in names if name != "void" and (name in rdma or name not in inventory.functions)]
@@ -67,7 +71,10 @@ def ports_from(source: str, job: Job, inventory: Inventory, ports: Sequence[Rdma
 
 
 def _words(value: str) -> list[str]:
-    return list(dict.fromkeys(value.replace(",", " ").split()))
+    """A container's author writes these, so they are never globs, and their length bounds our work."""
+    if len(value) > _MAX_LENGTH:
+        return [_TOO_LONG]
+    return list(dict.fromkeys(glob.escape(word) for word in value.replace(",", " ").split()))
 
 
 def _gpu(word: str) -> str:
@@ -85,10 +92,9 @@ def _auxiliary(word: str, inventory: Inventory) -> str:
 
 def _networks(annotation: str) -> list[str]:
     """NHD names each of a pod's Multus networks after the host's netdev: `[namespace/]name[@interface]`."""
-    try:
-        return [str(network["name"]) for network in json.loads(annotation)]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return [word.partition("@")[0].rpartition("/")[2] for word in _words(annotation)]
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # Multus takes JSON too
+        annotation = ",".join(network["name"] for network in json.loads(annotation))
+    return [word.partition("@")[0].rpartition("/")[2] for word in _words(annotation)]
 
 
 def _may_use(gpu: Gpu) -> bool:
