@@ -1,12 +1,19 @@
 """A running `vsysfs serve`."""
 
+import json
 import secrets
 import signal
+import sys
 
 from tests.support.sandbox import VSYSFS, runtime_dir_of
 from tests.support.wait import wait_for
+
+# The daemon answers only callers in its pid namespace. This starts much sooner than `vsysfs status`.
+_STATUS = """
+import json, sys
 from vsysfs.attach.control import request
-from vsysfs.attach.errors import Failure
+print(json.dumps(request(sys.argv[1], {"op": "status"})))
+"""
 
 
 class Daemon:
@@ -48,7 +55,7 @@ class Daemon:
 
     def status(self):
         """What `vsysfs status --json` prints. Its pids are the sandbox's: see `Sandbox.kill`."""
-        return request(str(self.sandbox.path(self.runtime_dir)), {"op": "status"})
+        return json.loads(self._ask_status(check=True))
 
     def views(self):
         """The views, by container id."""
@@ -73,7 +80,8 @@ class Daemon:
 
     def _answers(self):
         assert self.process.poll() is None, f"the daemon exited with {self.process.returncode}:\n{self.log}"
-        try:
-            return self.status()
-        except Failure:
-            return None
+        return self._ask_status(check=False)
+
+    def _ask_status(self, check):
+        argv = [sys.executable, "-I", "-c", _STATUS, self.runtime_dir]
+        return self.sandbox.run(argv, user=self.user, check=check).stdout
