@@ -30,11 +30,13 @@ def variables_for(host: Host, inventory: Inventory, assignment: Assignment) -> V
         return Variables(values, ["no RDMA port: these variables keep NCCL and UCX to TCP"])
     # Without "=", NCCL takes mlx5_1 to mean mlx5_10 too.
     values = {"NCCL_IB_HCA": "=" + ",".join(ports), "UCX_NET_DEVICES": ",".join(ports)}
-    tables = {name: usable_gids(host, *pair) for name, pair in ports.items() if is_roce(host, *pair)}
+    roce = {name: pair for name, pair in ports.items() if is_roce(host, *pair)}
+    # The libraries pass over a port that is down, such as a spare, so it has no say.
+    tables = {name: usable_gids(host, *pair) for name, pair in roce.items() if pair[1].state != "DOWN"}
     index, warnings = _shared_index(tables)
     if index is not None:
         values["NCCL_IB_GID_INDEX"] = str(index)
-        if len(tables) == len(ports):  # UCX would apply it to InfiniBand ports as well
+        if len(roce) == len(ports):  # UCX would apply it to InfiniBand ports as well
             values["UCX_IB_GID_INDEX"] = str(index)
     return Variables(values, warnings)
 
@@ -45,18 +47,19 @@ def _tcp_devices(host: Host) -> list[str]:
 
 
 def _shared_index(tables: Mapping[str, Sequence[Gid]]) -> tuple[int | None, list[str]]:
-    """One variable serves all ports, so the index must be among the best on each that has any."""
-    warnings = []
-    best: dict[str, set[int]] = {}
-    for name, gids in tables.items():
-        if not gids:
-            warnings.append(f"{name} has no GID that is usable in this network namespace")
-            continue
-        best[name] = {gid.index for gid in gids if gid.rank == gids[0].rank}
-        if gids[0].link_local:
-            warnings.append(f"{name} has only a link-local GID: give {gids[0].netdev} an IP address")
-    if not best:
-        return None, warnings
+    """One variable serves all ports, so the index must be among the best on each."""
+    if lacking := [name for name, gids in tables.items() if not gids]:
+        return None, [
+            f"no GID index is set: none is usable in this network namespace on {', '.join(lacking)}"
+        ]
+    if not tables:
+        return None, []
+    best = {name: {gid.index for gid in gids if gid.rank == gids[0].rank} for name, gids in tables.items()}
+    warnings = [
+        f"{name} has only a link-local GID: give {gids[0].netdev} an IP address"
+        for name, gids in tables.items()
+        if gids[0].link_local
+    ]
     if shared := set.intersection(*best.values()):
         return min(shared), warnings
     each = ", ".join(f"{name} needs {min(indexes)}" for name, indexes in best.items())

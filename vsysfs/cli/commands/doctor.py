@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from vsysfs.attach.errors import describe
 from vsysfs.attach.runtime_dir import default_runtime_dir
 from vsysfs.cli.doctor.finding import Finding
 from vsysfs.cli.options import HostOption, JsonOption, RuntimeDirOption
@@ -48,14 +47,12 @@ def _examine(policy: Path | None, host: str | None, runtime_dir: str) -> list[Fi
         *system.check_permissions(root, os.environ.get("PATH")),
         *service.check_service(root, runtime_dir),
     ]
-    try:
-        with surveyed(host, policy) as survey:
-            findings += service.check_cdi(root, survey, survey.policy if policy else None)
-            memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-            findings += rdma.check_rdma(survey.host, survey.inventory, memlock)
-    except OSError as error:
-        remedy = "Mount sysfs at /sys and proc at /proc, readable by this user."
-        findings.append(Finding("error", "host", f"Cannot read the host: {describe(error)}.", remedy))
+    with surveyed(host, policy) as survey:
+        findings += system.check_sysfs(survey.host)
+        findings += service.check_cdi(root, survey, survey.policy if policy else None)
+        findings += rdma.check_rdma(
+            survey.host, survey.inventory, resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+        )
     return findings
 
 

@@ -48,11 +48,13 @@ def _verbs(inventory: Inventory) -> Finding:
 
 
 def _gids(host: Host, inventory: Inventory) -> Iterator[Finding]:
+    # A VF beside its PF is waiting for a container, and gets its address there.
+    spare = {address for address, function in inventory.functions.items() if function.physfn}
     routable = {
         port_name(adapter, port): any(not gid.link_local for gid in usable_gids(host, adapter, port))
         for adapter in inventory.adapters
         for port in adapter.ports
-        if port.state == "ACTIVE" and is_roce(host, adapter, port)
+        if port.state == "ACTIVE" and adapter.address not in spare and is_roce(host, adapter, port)
     }
     if lacking := [name for name, has_one in routable.items() if not has_one]:
         yield Finding(

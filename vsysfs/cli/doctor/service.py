@@ -1,10 +1,11 @@
 """Whether containers reach a healthy daemon. `root` is the folder that holds etc/ and var/."""
 
+import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from vsysfs.attach.control import request
+from vsysfs.attach.control import WORKER_SOCKET, request
 from vsysfs.attach.errors import Failure, describe
 from vsysfs.cli.doctor.finding import Finding
 from vsysfs.cli.output import counted
@@ -25,7 +26,7 @@ def check_service(root: Path, runtime_dir: str) -> Iterator[Finding]:
         elif wiring.wired:
             yield Finding("ok", "hook", f"{wiring.engine} runs the hook.")
         else:
-            message = f"{wiring.engine} does not run the hook, so views come only through NRI or CDI."
+            message = f"{wiring.engine} does not run the hook."
             yield Finding("note", "hook", message, install)
     if not engines:
         message = "No container engine was found."
@@ -37,8 +38,9 @@ def _daemon(runtime_dir: str, *, needed: bool) -> Iterator[Finding]:
     try:
         status = request(runtime_dir, {"op": "status"})
     except Failure as error:
-        remedy = "Start `vsysfs serve`, or name its folder with --runtime-dir."
-        yield Finding("error" if needed else "note", "daemon", describe(error), remedy)
+        remedy = "Read the daemon's log if it should be running, or name its folder with --runtime-dir."
+        was_started = os.path.exists(f"{runtime_dir}/{WORKER_SOCKET}")
+        yield Finding("error" if needed or was_started else "note", "daemon", describe(error), remedy)
         return
     for problem in status["problems"]:
         yield Finding("error", "daemon", problem, "See the daemon's log; then restart what the line names.")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vsysfs.attach import linux
 from vsysfs.cli.doctor.finding import Finding
+from vsysfs.host.tree import Host
 
 #: Settings under /proc/sys that forbid user namespaces: the value that does, and the way out.
 _NAMESPACE_SWITCHES = (
@@ -55,6 +56,12 @@ def check_fuse(root: Path) -> Iterator[Finding]:
         yield Finding("error", "fuse", f"Cannot open /dev/fuse: {error.strerror}.", remedy)
     else:
         yield Finding("ok", "fuse", "/dev/fuse opens.")
+
+
+def check_sysfs(host: Host) -> Iterator[Finding]:
+    if host.live and not host.sys.names("devices"):
+        remedy = "Mount sysfs at /sys, and let this process call openat2 (a seccomp profile may forbid it)."
+        yield Finding("error", "sysfs", "Cannot list /sys/devices, so no device can be found.", remedy)
 
 
 def check_permissions(root: Path, search_path: str | None) -> Iterator[Finding]:
