@@ -57,6 +57,15 @@ def test_imex_channels(node):
     assert node.container(one_view("imex_channels: 1")).imex_channels == set()
 
 
+def test_an_imex_channel_that_the_hosts_dev_lacks(node):
+    channel = os.makedev(node.inventory.imex_major, 77)
+    assert node.container(parse("limit: {gpus: 0}"), {channel}).imex_channels == {77}
+    assert node.container(parse("limit: {imex_channels: 0-9}"), {channel}).imex_channels == set()
+    (made,) = nodes_of(node.view("imex_channels: 77"), node.inventory)
+    assert (made.path, made.rdev) == ("nvidia-caps-imex-channels/channel77", channel)
+    assert node.view("imex_channels: all").imex_channels == {0, 1}
+
+
 def test_a_mig_slice_shows_its_parent(machine):
     host = machine(d.Root(0, (d.Gpu(),) * 3))
     proc = Path(host.host.folder, "proc")

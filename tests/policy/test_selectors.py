@@ -82,7 +82,7 @@ def test_ports_and_functions_of_every_kind(mixed, keys, expected):
         ("rdma: 'hfi*'", ["no RDMA port 'hfi*'"]),
         ("rdma: '0f:00.0'", ["it has mlx5_0 (0000:0c:00.0)"]),
         ("nvswitches: '0f:00.0'", ["it has 0000:1a:00.0, 0000:1b:00.0"]),
-        ("imex_channels: 5000", ["no IMEX channel '5000'; it has 0"]),
+        ("imex_channels: 5000", ["no IMEX channel '5000'; it has 0-2047"]),
     ],
 )
 def test_a_name_that_the_host_lacks(node, keys, parts):

@@ -11,6 +11,7 @@ from tests.support.needs import need_root, need_tool
 from tests.support.policies import mlx5, one_view
 from vsysfs.attach.errors import BadInput
 from vsysfs.host.sim import description as d
+from vsysfs.policy import renumber
 
 NHD = "sigproc.viasat.io/nhd_gpu_devices."
 NETWORKS = "k8s.v1.cni.cncf.io/networks"
@@ -112,6 +113,28 @@ def test_nhd_names_minors_and_netdevs(node, networks):
         annotations={f"{NHD}nvidia0": "3", f"{NHD}nvidia1": "0", NETWORKS: networks},
     )
     assert node.shown(found) == [1, 4, *mlx5(8, 9)]
+
+
+@pytest.mark.parametrize(
+    ("usable", "before", "after"),
+    [
+        (range(8), {"CUDA_VISIBLE_DEVICES": "3,2"}, {"CUDA_VISIBLE_DEVICES": "1,0"}),
+        ((), {"CUDA_VISIBLE_DEVICES": "1, 3,GPU-ab"}, {"CUDA_VISIBLE_DEVICES": "1,GPU-ab"}),
+        ((2, 3), {"CUDA_VISIBLE_DEVICES": "0,1"}, {"CUDA_VISIBLE_DEVICES": "0,1"}),
+        ((0, 2, 3), {"CUDA_VISIBLE_DEVICES": "0,1,2"}, {"CUDA_VISIBLE_DEVICES": "0,1"}),
+        (
+            range(8),
+            {"ROCR_VISIBLE_DEVICES": "2,3", "HIP_VISIBLE_DEVICES": "1,2"},
+            {"ROCR_VISIBLE_DEVICES": "0,1"},
+        ),
+        (range(8), {"CUDA_VISIBLE_DEVICES": "0,1"}, {}),
+        (range(8), {"CUDA_VISIBLE_DEVICES": "-1"}, {}),
+        (range(8), {}, {}),
+    ],
+)
+def test_gpu_numbers_are_made_to_hold_inside_the_view(node, monkeypatch, usable, before, after):
+    monkeypatch.setattr(renumber, "may_use", lambda gpu: gpu.index in usable)
+    assert renumber.renumbered(before, node.inventory, node.view("gpus: [2, 3]")) == after
 
 
 def test_access_narrows_nothing_in_a_container(node):

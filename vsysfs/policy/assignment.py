@@ -1,10 +1,12 @@
 """The devices of one view. This module is all that serving a view needs of the package, so it stays light."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from vsysfs.host.inventory import Inventory, Node
+from vsysfs.host.nodes import IMEX_FOLDER
 
 Peermem = Literal["auto", "always", "never"]
 
@@ -55,3 +57,13 @@ class Assignment:
                 nodes.append(port.issm if (key, port.number, "issm") in self.mad else None)
         nodes.append(inventory.rdma_cm if assigned else None)
         return [node for node in nodes if node]
+
+    def imex_nodes(self, inventory: Inventory) -> list[Node]:
+        """The channels' nodes. The host's /dev need not have them: a runtime makes them by number."""
+        nodes = []
+        for number in sorted(self.imex_channels):
+            if number in inventory.imex_channels:
+                nodes.append(inventory.imex_channels[number])
+            elif inventory.imex_major is not None:
+                nodes.append(Node(f"{IMEX_FOLDER}/channel{number}", os.makedev(inventory.imex_major, number)))
+        return nodes

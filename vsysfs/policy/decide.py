@@ -9,7 +9,7 @@ from vsysfs.attach.errors import BadInput, Failure
 from vsysfs.host.inventory import Inventory
 from vsysfs.host.tree import Host
 from vsysfs.policy.assignment import Assignment
-from vsysfs.policy.devices import BARE, Devices, everything
+from vsysfs.policy.devices import BARE, Devices, everything, possible_channels
 from vsysfs.policy.grants import granted_by
 from vsysfs.policy.matching import first_match, matches
 from vsysfs.policy.model import Limit, Policy, Selection, ViewRule
@@ -41,7 +41,8 @@ def assign_view(
 def assign_limit(policy: Policy, host: Host, inventory: Inventory, environ: Mapping[str, str]) -> Assignment:
     """All that `limit` allows. Raises BadInput."""
     limit = _limit(policy, host, inventory, environ)
-    return _assignment([limit], *limit.select())
+    allowed, reasons = limit.select()
+    return _assignment([limit], allowed & everything(inventory), reasons)
 
 
 def grant_for(
@@ -76,7 +77,7 @@ def assign_container(
             raise Failure(f"{policy.where('unmatched')}: no view matches, and `unmatched` is refuse")
 
     whole = everything(inventory)
-    granted = whole if container.privileged else granted_by(container.nodes, host, inventory)
+    granted = granted_by(container.nodes, host, inventory) | (whole if container.privileged else Devices())
     # A driver that `limit` names may load late, and from a container. Those that need no device must start.
     strict = not container.privileged and bool(granted.gpus or granted.ports)
     limit = replace(_limit(policy, host, inventory, environ), strict=strict)
@@ -148,7 +149,7 @@ def _left_to_others(granted: Devices, granting: Sequence[ViewRule]) -> Devices:
 
 
 def _limit(policy: Policy, host: Host, inventory: Inventory, environ: Mapping[str, str]) -> Selector:
-    whole = everything(inventory)
+    whole = replace(everything(inventory), imex_channels=possible_channels(inventory))
     place = ("limit",) if policy.limit else ()
     granted = replace(whole, nvswitches=frozenset())
     return Selector(policy, policy.limit or Limit(), place, host, inventory, Job(environ), whole, granted)

@@ -11,6 +11,7 @@ from vsysfs.policy.values import as_range
 
 PortId = tuple[str, int]  # adapter key, port number
 BARE = -1  # in place of a port number: an RDMA function that has no adapter, or none with ports
+_IMEX_CHANNELS = 2048  # what NVIDIA's driver offers, unless it is told otherwise
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,11 @@ def everything(inventory: Inventory) -> Devices:
         mad=mad_of(ports),
         imex_channels=frozenset(inventory.imex_channels),
     )
+
+
+def possible_channels(inventory: Inventory) -> frozenset[int]:
+    """The IMEX channels that a container can have, whether or not the host's /dev has their nodes."""
+    return frozenset(inventory.imex_channels).union(range(_IMEX_CHANNELS if inventory.imex_major else 0))
 
 
 def gpus_named(name: str, inventory: Inventory) -> list[Gpu]:

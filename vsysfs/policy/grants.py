@@ -5,6 +5,7 @@ import re
 from collections.abc import Set
 
 from vsysfs.host.inventory import Inventory, Node
+from vsysfs.host.nodes import char_majors
 from vsysfs.host.tree import Host
 from vsysfs.policy.assignment import Assignment
 from vsysfs.policy.devices import Devices, rdma_ports
@@ -26,6 +27,8 @@ def granted_by(nodes: Set[int], host: Host, inventory: Inventory) -> Devices:
         for kind, node in (("umad", port.umad), ("issm", port.issm))
         if held(node)
     )
+    channels = {number for number, node in inventory.imex_channels.items() if held(node)}
+    channels |= {os.minor(node) for node in nodes if os.major(node) == inventory.imex_major}
     sliced = _mig_parents(nodes, host)
     return Devices(
         gpus=frozenset(g.address for g in inventory.gpus if g.minor in sliced or any(map(held, g.nodes))),
@@ -33,7 +36,7 @@ def granted_by(nodes: Set[int], host: Host, inventory: Inventory) -> Devices:
         ports=frozenset(p.id for p in rdma_ports(inventory) if p.id[0] in verbs or (*p.id, "umad") in mad),
         verbs=verbs,
         mad=mad,
-        imex_channels=frozenset(number for number, node in inventory.imex_channels.items() if held(node)),
+        imex_channels=frozenset(channels),
     )
 
 
@@ -45,18 +48,15 @@ def nodes_of(assignment: Assignment, inventory: Inventory) -> list[Node]:
     if assignment.nvswitch_nodes and all(s.address in assignment.nvswitches for s in inventory.nvswitches):
         switches = [switch.node for switch in inventory.nvswitches if switch.node]
     control = [node for node in inventory.control_nodes if (switches if "nvswitch" in node.path else nodes)]
-    channels = [
-        node for number, node in inventory.imex_channels.items() if number in assignment.imex_channels
-    ]
-    return [*nodes, *switches, *control, *channels, *assignment.rdma_nodes(inventory)]
+    return [*nodes, *switches, *control, *assignment.imex_nodes(inventory), *assignment.rdma_nodes(inventory)]
 
 
 def _mig_parents(nodes: Set[int], host: Host) -> set[int]:
     """The minors of the GPUs that these nodes give a MIG slice of."""
     if host.proc is None:
         return set()
-    major = re.search(r"^ *([0-9]+) nvidia-caps$", host.proc.text("devices") or "", re.MULTILINE)
-    caps = {os.minor(node) for node in nodes if major and os.major(node) == int(major[1])}
+    major = char_majors(host.proc).get("nvidia-caps")
+    caps = {os.minor(node) for node in nodes if os.major(node) == major}
     if not caps:
         return set()
     try:

@@ -54,10 +54,11 @@ def nearest(
                 load[port.wire] += 1
                 pairs = [pair for pair in pairs if pair[0] is not gpu]
 
+    inactive = [port for port in ports if not port.active]
+
     def why(port: RdmaPort, gpu: Gpu) -> str:
         own = apart[gpu.index, port.id]
-        nearer = [other for other in ports if apart[gpu.index, other.id] < own]
-        down = [other.label for other in nearer if not other.active]
+        down = [other.label for other in inactive if apart[gpu.index, other.id] < own]
         note = f"; {down[0]} is nearer but not active" if down and port.active else ""
         return f"GPU {gpu.index} ({gpu.address}, {own.distance}{note})"
 

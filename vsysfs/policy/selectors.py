@@ -8,7 +8,16 @@ from vsysfs.attach.errors import BadInput
 from vsysfs.host.inventory import Gpu, Inventory
 from vsysfs.host.tree import Host
 from vsysfs.policy import sources
-from vsysfs.policy.devices import Devices, PortId, RdmaPort, gpus_named, mad_of, ports_named, rdma_ports
+from vsysfs.policy.devices import (
+    Devices,
+    PortId,
+    RdmaPort,
+    gpus_named,
+    mad_of,
+    ports_named,
+    possible_channels,
+    rdma_ports,
+)
 from vsysfs.policy.failover import partners
 from vsysfs.policy.model import ALL_NEAREST, GpuFilter, Policy, RdmaFilter, Selection
 from vsysfs.policy.nearest import nearest
@@ -155,12 +164,19 @@ class Selector:
         return dict.fromkeys(self.offered.nvswitches.intersection(found), self.cite("nvswitches", why))
 
     def _channels(self) -> frozenset[int]:
-        rule, known = self.rule.imex_channels, frozenset(self.inventory.imex_channels)
+        rule, granted = self.rule.imex_channels, self.granted.imex_channels
         if not isinstance(rule, tuple):
-            return {"all": known, "granted": self.granted.imex_channels, "none": frozenset[int]()}[rule]
-        named = frozenset[int]().union(*set(rule))
+            return {"all": granted.union(self.inventory.imex_channels), "granted": granted}.get(
+                rule, frozenset()
+            )
+        named, known = frozenset[int]().union(*set(rule)), possible_channels(self.inventory)
         if missing := named - known:
-            self._lacks("imex_channels", "IMEX channel", str(min(missing)), [str(n) for n in sorted(known)])
+            self._lacks(
+                "imex_channels",
+                "IMEX channel",
+                str(min(missing)),
+                [f"{min(known)}-{max(known)}"] if known else [],
+            )
         return named
 
     def _narrows(self, answer: sources.Answer, matches: Iterable[Sequence[object]]) -> bool:

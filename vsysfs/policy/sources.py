@@ -35,7 +35,7 @@ class Answer:
 
 def gpus_from(source: str, job: Job, inventory: Inventory) -> Answer:
     if source == "access":
-        usable = [gpu.address for gpu in inventory.gpus if not job.contained and _may_use(gpu)]
+        usable = [gpu.address for gpu in inventory.gpus if not job.contained and may_use(gpu)]
         return Answer("access to device nodes", None if job.contained else usable)
     if source == "nhd":
         minors = [value.strip() for key, value in job.annotations.items() if key.startswith(_NHD_GPU)]
@@ -97,7 +97,7 @@ def _networks(annotation: str) -> list[str]:
     return [word.partition("@")[0].rpartition("/")[2] for word in _words(annotation)]
 
 
-def _may_use(gpu: Gpu) -> bool:
+def may_use(gpu: Gpu) -> bool:
     """Batch systems constrain the node that computes, and often leave a GPU's others open to all."""
     for prefix in ("nvidia", "dri/renderD", ""):
         if nodes := [node for node in gpu.nodes if node.path.startswith(prefix)]:
