@@ -8,12 +8,13 @@ AT_FDCWD = -100
 CLONE_NEWNS = 0x20000
 CLONE_NEWUSER = 0x10000000
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8
-MS_BIND, MS_REC, MS_PRIVATE, MS_SLAVE = 0x1000, 0x4000, 0x40000, 0x80000
+MS_BIND, MS_MOVE, MS_REC, MS_PRIVATE, MS_SLAVE = 0x1000, 0x2000, 0x4000, 0x40000, 0x80000
 MNT_FORCE, MNT_DETACH, UMOUNT_NOFOLLOW = 1, 2, 8
 RESOLVE_NO_MAGICLINKS, RESOLVE_NO_SYMLINKS, RESOLVE_BENEATH, RESOLVE_IN_ROOT = 2, 4, 8, 16
 
 _AT_EMPTY_PATH, _AT_RECURSIVE = 0x1000, 0x8000
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41, "riscv64": 41, "ppc64le": 203, "s390x": 217}
+_POWER = os.uname().machine.startswith("ppc")
 _libc = ctypes.CDLL(None, use_errno=True)
 _syscall = _libc.syscall
 _open_how = struct.Struct("QQQ").pack
@@ -51,8 +52,9 @@ def set_mount(fd: int, propagation: int = 0, *, recursive: bool = False, read_on
     )
 
 
-def move_mount(source: int, target: int) -> None:
-    _call(429, "move_mount", source, b"", target, b"", 0x4 | 0x40)
+def move_mount(source: int, target: int, *, beneath: bool = False) -> None:
+    """With `beneath` (Linux 6.5), the tree goes under the mount that is at the target."""
+    _call(429, "move_mount", source, b"", target, b"", 0x4 | 0x40 | (0x200 if beneath else 0))
 
 
 def new_tmpfs() -> int:
@@ -95,8 +97,9 @@ def signalfd(signals: set[int]) -> int:
     return _check(_libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK), "signalfd")
 
 
-def die_with_parent() -> None:
-    _check(_libc.prctl(1, ctypes.c_ulong(9)), "prctl")
+def owner_of(namespace: int) -> int:
+    """The user namespace that owns a namespace."""
+    return _check(_libc.ioctl(namespace, ctypes.c_ulong(0x2000B701 if _POWER else 0xB701)), "NS_GET_USERNS")
 
 
 def may_mount() -> bool:

@@ -12,14 +12,14 @@ class PlannedNode(TypedDict):
 class Plan(TypedDict):
     #: The view's folder in the FUSE mount.
     folder: str
-    #: Bind the replayed host's own devices/ in first.
-    replayed: bool
+    #: A replayed host's own devices/, to be bound in first.
+    replayed_devices: str | None
     #: Folders of /sys to cover with the view's.
     covers: list[str]
     #: Folders of /sys that the view has, to be added if the real sysfs lacks them.
     grafts: list[str]
-    #: What /dev/infiniband holds.
-    rdma_nodes: list[PlannedNode]
+    #: What /dev/infiniband holds; None leaves all of /dev alone.
+    rdma_nodes: list[PlannedNode] | None
     #: Device numbers that must have no node in /dev.
     hidden_nodes: list[int]
     #: Names to take out of folders of /proc; None for all.

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import signal
 import sys
 from typing import Annotated
 
@@ -40,6 +41,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    # So that temporary folders and mounts are cleared away, as on Ctrl-C.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         build_app()(prog_name="vsysfs")
     except (Failure, OSError) as error:

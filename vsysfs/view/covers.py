@@ -40,12 +40,13 @@ class Planner:
     def __init__(self, host: Host, inventory: Inventory) -> None:
         self._inventory = inventory
         # A replayed host's files can be bound in as they are, if everyone can read them.
-        self._replayed = not host.live and host.true_modes and host.sys.exists(VIRTUAL_NET)
-        if host.live or self._replayed:
+        bindable = not host.live and host.true_modes and host.sys.exists(VIRTUAL_NET)
+        self._replayed = f"{host.folder}/sys/devices" if bindable else None
+        if host.live or bindable:
             tops = {
                 f"devices/{name}" for name in host.sys.names("devices") if name.startswith(_CAN_NAME_DEVICES)
             }
-            paths = [device.path for device in (*inventory.functions.values(), *inventory.adapters)]
+            paths = [f.path for f in inventory.functions.values()] + [a.path for a in inventory.adapters]
             tops.update("/".join(path.split("/")[:2]) for path in paths if path.startswith("devices/"))
             self._covers = [*sorted(tops - _settled_roots(inventory)), *_ALWAYS]
         else:
@@ -76,7 +77,7 @@ class Planner:
             in_proc["bus/pci"] = None
         return Plan(
             folder=folder,
-            replayed=self._replayed,
+            replayed_devices=self._replayed,
             covers=self._covers,
             grafts=[MEMORY_PEERS] if view.verdict(f"sys/{MEMORY_PEERS}").entry else [],
             rdma_nodes=[

@@ -36,7 +36,7 @@ class Lookup:
         self._network = Network(host, scope, own, self.rules)
 
     def verdict(self, path: str) -> Verdict:
-        self.rules.leaned_on_own = False
+        self.rules.unannounced = False
         if reason := self.rules.hidden(path):
             return Verdict(State.HIDDEN, reason)
         found = Verdict(State.ABSENT, "the host has no such path")
@@ -52,7 +52,7 @@ class Lookup:
             if found.entry:
                 break
         watched = self._own is None or "infiniband" not in path or (found.entry and tree is self._host.sys)
-        stable = watched and found.state is not State.HIDDEN and not self.rules.leaned_on_own
+        stable = watched and found.state is not State.HIDDEN and not self.rules.unannounced
         return found._replace(stable=bool(stable) and not _UNANNOUNCED.search(path))
 
     def names(self, path: str) -> set[str]:

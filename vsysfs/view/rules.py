@@ -33,8 +33,8 @@ class Rules:
         self._host = host
         self._scope = scope
         self._own = own if host.live else None
-        #: Set when a function shows only because the container has its interface.
-        self.leaned_on_own = False
+        #: Set when an answer may change before an event tells us.
+        self.unannounced = False
 
     def hidden(self, path: str, *, as_target: bool = False) -> str | None:
         """Why a path is hidden, or None. No link leads to a stub, so a link's target is judged `as_target`."""
@@ -65,7 +65,7 @@ class Rules:
         if self._scope.has(address):
             return True
         if self._own and address in self._own_functions:
-            self.leaned_on_own = True
+            self.unannounced = True
             return True
         return False
 
@@ -116,6 +116,7 @@ class Rules:
 
     def _replaced(self, folder: str) -> bool:
         """A software device has no address, and a stranger can take its name before we hear of it."""
+        self.unannounced = True
         try:
             return self._scope.rdma_folders[folder] not in (0, self._host.sys.lstat(folder).st_ino)
         except OSError:

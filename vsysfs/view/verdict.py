@@ -1,8 +1,9 @@
 """What a view answers about one path."""
 
 import enum
+import os
 import stat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vsysfs.host.tree import Tree
 
@@ -46,3 +47,13 @@ class Verdict(NamedTuple):
     source: tuple[Tree, str] | None = None
     #: Reading it takes no lock and wakes no device.
     quick: bool = False
+
+    def as_dict(self) -> dict[str, Any]:
+        entry = self.entry
+        return {
+            "state": self.state.value,
+            "reason": self.reason,
+            "mode": entry.mode if entry else None,
+            "link": os.fsdecode(entry.data or b"") if entry and stat.S_ISLNK(entry.mode) else None,
+            "refused": bool(entry and entry.refused),
+        }

@@ -123,7 +123,10 @@ class View:
                 return Verdict(State.HIDDEN, "its folder is root's, and the daemon lends no privilege")
             if above.entry is None or not stat.S_ISDIR(above.entry.mode):
                 on_host = path.startswith("sys/") and self.host.sys.exists(path[4:])
-                return above if above.entry is None and on_host else _ABSENT
+                if above.entry or not on_host:
+                    return _ABSENT
+                own_reason = self.verdict(path)  # which names the deepest hidden device
+                return own_reason if own_reason.state is State.HIDDEN else above
         found = self.verdict(path)
         if found.state is State.HIDDEN and path.startswith("sys/"):
             trees = (self.host.sys, self.own or self.host.sys)

@@ -1,0 +1,98 @@
+"""Covers parts of a container's /sys and /proc."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+from vsysfs.attach import linux
+from vsysfs.attach.mountinfo import FUSE_TYPE, Mount
+from vsysfs.attach.plan import Plan
+from vsysfs.attach.target import Target
+
+
+def _blank() -> int:
+    fd = linux.new_tmpfs()
+    linux.set_mount(fd, read_only=True)
+    return fd
+
+
+def _shows(mount: Mount, folder: str | None) -> bool:
+    return mount.kind == FUSE_TYPE and mount.root.startswith(f"/{folder}/")
+
+
+def abort_dead(target: Target, folder: str) -> None:
+    """Ends the connection behind a dead daemon's covers, which frees any reader that still waits on it."""
+    for mount in target.mounts.values():
+        if _shows(mount, folder):
+            with suppress(OSError):
+                target.open(mount.point)  # keeps it busy: unmounted, it would bare the real sysfs
+                target.unmount(mount.point, linux.MNT_FORCE)
+            return
+
+
+def cover_sys(target: Target, plan: Plan, sources: Mapping[str, int], replayed: int | None) -> None:
+    """`sources` holds a clone of each cover that the view has."""
+    sys = target.kernel_fs("sysfs", "/sys")
+    if sys is None:
+        return
+    if replayed is not None and not any(mount.point == f"{sys}/devices" for mount in target.mounts.values()):
+        _cover(target, f"{sys}/devices", replayed, plan["folder"])
+    for path in plan["grafts"]:
+        parent, name = os.path.split(f"{sys}/{path}")
+        if target.find(f"{parent}/{name}") is None and target.find(parent) is not None:
+            with target.rebuilt(parent, ()) as (_, new):
+                os.mkdir(name, 0o755, dir_fd=new)
+                linux.set_mount(new, read_only=True)
+    for path in plan["covers"]:
+        _cover(target, f"{sys}/{path}", sources.get(path), plan["folder"])
+
+
+def _cover(target: Target, path: str, source: int | None, folder: str) -> None:
+    fd = target.find(path)
+    under = None if fd is None else target.mount_of(fd)
+    if under is None or _shows(under, folder):
+        return
+    stale = under.ours and under.point == path
+    if source is None and stale and under.kind != FUSE_TYPE:
+        return
+    # Masks and volumes go back on top. A bind of the real sysfs would undo the view.
+    carried = {}
+    for mount in list(target.mounts.values()):
+        if (
+            mount.parent == under.id
+            and mount.point.startswith(f"{path}/")
+            and mount.kind not in ("sysfs", FUSE_TYPE)
+        ):
+            with suppress(OSError):
+                carried[mount.point] = linux.clone_tree(target.open(mount.point), recursive=True)
+    source = _blank() if source is None else source
+    if not (stale and _replace(target, path, source)):
+        target.put(source, path)
+    for point, clone in carried.items():
+        with suppress(FileNotFoundError, NotADirectoryError):  # it lay on something that is now hidden
+            target.put(clone, point)
+
+
+def _replace(target: Target, path: str, source: int) -> bool:
+    """Swaps a cover with no moment in which the real folder shows. Before Linux 6.5 the old one must stay below."""
+    try:
+        target.put(source, path, beneath=True)
+    except OSError:
+        return False
+    target.unmount(path)
+    return True
+
+
+def cover_proc(target: Target, plan: Plan) -> None:
+    proc = target.kernel_fs("proc", "/proc")
+    for folder, hidden in plan["hidden_in_proc"].items():
+        path = f"{proc}/{folder}"
+        fd = target.find(path) if proc and hidden != [] else None
+        if fd is None:
+            continue
+        names = os.listdir(os.open(".", os.O_RDONLY, dir_fd=fd))
+        if hidden is None and names:
+            target.put(_blank(), path)
+        elif hidden and not set(names).isdisjoint(hidden):
+            with target.rebuilt(path, hidden) as (_, new):
+                linux.set_mount(new, read_only=True)

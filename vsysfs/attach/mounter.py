@@ -1,0 +1,109 @@
+"""The process that mounts views in containers. It is small, and forks once for each job.
+
+The worker cannot do this itself: it has threads, which cannot change namespaces, and it must never wait on its own
+filesystem. A job has two steps. The mounter sends the container's sysfs, which backs the view; then it takes the plan.
+"""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from vsysfs.attach import linux
+from vsysfs.attach.channel import Channel, Message, close_all, finish_child
+from vsysfs.attach.cover_dev import cover_dev
+from vsysfs.attach.cover_sys import abort_dead, cover_proc, cover_sys
+from vsysfs.attach.errors import Failure
+from vsysfs.attach.nodes import open_in
+from vsysfs.attach.plan import Plan
+from vsysfs.attach.target import Target
+
+JOB_SECONDS = 100
+
+
+def main() -> None:
+    """Takes jobs from standard input. The arguments are the mount's path and, if it has one, its namespace."""
+    jobs = Channel.of(0)
+    home = int(sys.argv[2]) if len(sys.argv) > 2 else None
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    os.umask(0)
+    # A job runs inside an image. Nothing may be imported from there.
+    sys.path.clear()
+    sys.meta_path.clear()
+    with suppress(EOFError):
+        while True:
+            job, fds = jobs.receive(None)
+            if os.fork() == 0:
+                jobs.close()
+                signal.alarm(JOB_SECONDS)
+                channel = Channel.of(fds[0])
+                finish_child(channel, partial(_do, channel, job, fds[1], sys.argv[1], home))
+            close_all(fds)
+    with suppress(ChildProcessError):
+        os.wait()
+
+
+def open_target(pid: int, rootfs: str) -> tuple[Target, int]:
+    """The target, and a mount namespace like ours in which we may clone."""
+    namespace = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
+    root = open_in(os.open(f"/proc/{pid}/root", os.O_PATH), rootfs, os.O_PATH | os.O_DIRECTORY)
+    if not linux.may_mount():
+        # A user has every capability in a user namespace of their own making.
+        linux.setns(linux.owner_of(namespace), linux.CLONE_NEWUSER)
+        linux.unshare(linux.CLONE_NEWNS)
+    return Target(namespace, root), os.open("/proc/self/ns/mnt", os.O_RDONLY)
+
+
+def _do(channel: Channel, job: Message, pidfd: int, mount: str, home: int | None) -> Sequence[int]:
+    target, outside = open_target(job["pid"], job["rootfs"])
+    try:
+        signal.pidfd_send_signal(pidfd, 0)  # the pid was still that process's
+    except ProcessLookupError:
+        raise Failure("the container has exited") from None
+    except PermissionError:
+        pass
+    target.enter()
+    if job["dead_folder"]:
+        abort_dead(target, job["dead_folder"])
+    if job["wants_sysfs"]:
+        sysfs = target.kernel_fs("sysfs", "/sys")
+        pinned = [
+            m.point[len(sysfs) :] for m in target.mounts.values() if sysfs and m.point.startswith(f"{sysfs}/")
+        ]
+        channel.send({"mount_points": pinned}, [target.uncovered(sysfs)] if sysfs else [])
+    plan: Plan = channel.receive(JOB_SECONDS)[0]["plan"]
+
+    linux.setns(outside, linux.CLONE_NEWNS)
+    replayed = _clone(plan["replayed_devices"], read_only=True) if plan["replayed_devices"] else None
+    nodes = plan["rdma_nodes"] or []
+    on_host = {}
+    for node in nodes:
+        clone = _clone(f"/dev/infiniband/{node['name']}")
+        if clone is not None and os.fstat(clone).st_rdev == node["rdev"]:
+            on_host[node["rdev"]] = clone
+
+    if home is not None:
+        linux.setns(home, linux.CLONE_NEWNS)
+    view = f"{mount}/{plan['folder']}"
+    os.stat(view)  # a missing view must not pass for an empty one
+    covers = {path: fd for path in plan["covers"] if (fd := _clone(f"{view}/sys/{path}")) is not None}
+    lacking = [node for node in nodes if node["rdev"] not in on_host]
+    served = {
+        n["rdev"]: fd for n in lacking if (fd := _clone(f"{view}/dev/infiniband/{n['name']}")) is not None
+    }
+
+    target.enter()
+    cover_sys(target, plan, covers, replayed)
+    cover_dev(target, plan, on_host, served)
+    cover_proc(target, plan)
+    return []
+
+
+def _clone(path: str, *, read_only: bool = False) -> int | None:
+    try:
+        return linux.clone_tree(os.open(path, os.O_PATH | os.O_NOFOLLOW), read_only=read_only)
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,67 @@
+"""Finds device nodes in a container. They are known by their numbers, never by their names."""
+
+import os
+import stat
+from collections.abc import Iterator
+
+from vsysfs.attach import linux
+
+_DEPTH = 3
+_NO_DEVICES = frozenset({"pts", "shm", "mqueue", "hugepages"})
+_MAX_NAMES = 20_000  # in one folder: a volume is the workload's to fill
+_NVIDIA_MAJOR, _VERBS_MAJOR = 195, 231
+
+
+def open_in(root: int, path: str, flags: int = os.O_PATH) -> int:
+    """Opens a path as a process with this root would, but for the links of /proc, which lead anywhere."""
+    for _ in range(100):
+        try:
+            return linux.openat2(root, path, flags, linux.RESOLVE_IN_ROOT | linux.RESOLVE_NO_MAGICLINKS)
+        except BlockingIOError:  # a mount or a rename elsewhere on the machine crossed a ".."
+            continue
+    raise TimeoutError(f"{path} keeps changing")
+
+
+def find_nodes(root: int, path: str, depth: int = _DEPTH) -> Iterator[tuple[str, int]]:
+    """The character nodes at or below a path, with their device numbers."""
+    try:
+        fd = open_in(root, path)
+    except OSError:
+        return
+    try:
+        yield from _below(fd, ".", path, os.fstat(fd), depth)
+    finally:
+        os.close(fd)
+
+
+def _below(
+    parent: int, name: str, path: str, status: os.stat_result, depth: int
+) -> Iterator[tuple[str, int]]:
+    if stat.S_ISCHR(status.st_mode):
+        yield path, status.st_rdev
+    if not stat.S_ISDIR(status.st_mode) or depth == 0 or name in _NO_DEVICES or (name[0] == "." != name):
+        return
+    try:
+        fd = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    except OSError:
+        return
+    try:
+        with os.scandir(fd) as entries:
+            names = [entry.name for _, entry in zip(range(_MAX_NAMES), entries, strict=False)]
+        for child in names:
+            try:
+                # Not the listing's type: a node that is bound in lies over a plain file.
+                status = os.stat(child, dir_fd=fd, follow_symlinks=False)
+            except OSError:
+                continue
+            yield from _below(fd, child, f"{path}/{child}", status, depth - 1)
+    finally:
+        os.close(fd)
+
+
+def managed_majors() -> frozenset[int]:
+    """The majors of GPU and RDMA drivers: all that can be known of a node without an inventory."""
+    with open("/proc/devices") as file:
+        rows = [line.split() for line in file.read().partition("Block devices:")[0].splitlines()[1:] if line]
+    named = {int(row[0]) for row in rows if row[-1].startswith(("nvidia", "infiniband", "kfd"))}
+    return frozenset({_NVIDIA_MAJOR, _VERBS_MAJOR, *named})

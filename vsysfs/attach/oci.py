@@ -1,0 +1,157 @@
+"""Reads what a container is, and was granted, from its OCI config."""
+
+import itertools
+import json
+import os
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from vsysfs.attach.container import Container
+from vsysfs.attach.errors import Failure
+from vsysfs.attach.hook_entry import is_ours
+from vsysfs.attach.mountinfo import read_mounts
+from vsysfs.attach.nodes import find_nodes, open_in
+
+Config = dict[str, Any]
+
+CONFIG_LIMIT = 16 << 20
+# The same facts under containerd's key and under CRI-O's.
+_TYPE = ("io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType")
+_SANDBOX = ("io.kubernetes.cri.sandbox-id", "io.kubernetes.cri-o.SandboxID")
+_NAMESPACE = ("io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace")
+_POD = ("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")
+_NAME = ("io.kubernetes.cri.container-name", "io.kubernetes.container.name")
+
+
+def read_config(fd: int) -> Config:
+    size = os.fstat(fd).st_size
+    if size > CONFIG_LIMIT:
+        raise Failure(f"the container's config is over {CONFIG_LIMIT >> 20} MiB")
+    config = json.loads(os.pread(fd, size, 0))
+    if not isinstance(config, dict):
+        raise Failure("the container's config is not a JSON object")
+    return config
+
+
+def rootfs_of(config: Config, bundle: str) -> str:
+    return posixpath.join(bundle, (config.get("root") or {}).get("path", "rootfs"))
+
+
+@contextmanager
+def container_root(pid: int, rootfs: str) -> Iterator[int]:
+    """The container's root, with its mounts. Before the pivot it is at `rootfs` in the process's namespace."""
+    outer = os.open(f"/proc/{pid}/root", os.O_PATH | os.O_DIRECTORY)
+    try:
+        root = open_in(outer, rootfs, os.O_PATH | os.O_DIRECTORY)
+    finally:
+        os.close(outer)
+    try:
+        yield root
+    finally:
+        os.close(root)
+
+
+def _agreed(annotations: Mapping[str, str], keys: tuple[str, ...]) -> str | None:
+    """An engine writes its own key, but may let a pod write the other engine's. So they must agree."""
+    values = {annotations[key] for key in keys if key in annotations}
+    return values.pop() if len(values) == 1 else None
+
+
+def _mount_at(config: Config, path: str) -> Config | None:
+    mounts = [m for m in config.get("mounts") or () if _destination(m) == path]
+    return mounts[-1] if mounts else None
+
+
+def _destination(mount: Config) -> str:
+    return posixpath.normpath("/" + str(mount.get("destination", "")).lstrip("/"))
+
+
+def _is_bind(mount: Config) -> bool:
+    return mount.get("type") == "bind" or not {"bind", "rbind"}.isdisjoint(mount.get("options") or ())
+
+
+def _privileged(config: Config) -> bool:
+    allow_all = False
+    for rule in ((config.get("linux") or {}).get("resources") or {}).get("devices") or ():
+        every = rule.get("type") in (None, "", "a", "c") and rule.get("major") in (None, -1)
+        if every and rule.get("minor") in (None, -1) and set(rule.get("access") or "rwm") & {"r", "w"}:
+            allow_all = bool(rule.get("allow"))
+    sysfs = _mount_at(config, "/sys")
+    modes = [option for option in (sysfs or {}).get("options") or () if option in ("ro", "rro", "rw", "rrw")]
+    return allow_all or (sysfs is not None and (not modes or modes[-1].endswith("w")))
+
+
+def _granted(config: Config, root: int | None, own_dev: bool) -> set[int]:
+    devices = (config.get("linux") or {}).get("devices") or ()
+    nodes = {os.makedev(d.get("major", 0), d.get("minor", 0)) for d in devices if d.get("type") in ("c", "u")}
+    if root is None:
+        return nodes
+    if own_dev:  # an image's /dev proves nothing
+        nodes.update(rdev for _, rdev in find_nodes(root, "/dev"))
+    for mount in filter(_is_bind, config.get("mounts") or ()):
+        destination = _destination(mount)
+        # Other folders are volumes: large, perhaps remote, and open to the workload's own mknod.
+        of_dev = any(f"{path}/".startswith("/dev/") for path in (destination, mount.get("source", "")))
+        nodes.update(rdev for _, rdev in find_nodes(root, destination, 3 if of_dev else 0))
+    return nodes
+
+
+def _asked_views(config: Config) -> list[str]:
+    names = []
+    for entry in filter(is_ours, (config.get("hooks") or {}).get("createRuntime") or ()):
+        args = entry.get("args") or []
+        names += [value for flag, value in itertools.pairwise(args) if flag == "--view"]
+        names += [word.removeprefix("--view=") for word in args if word.startswith("--view=")]
+    return names
+
+
+def container_from_config(id: str, config: Config, root: int | None, asked: Sequence[str] = ()) -> Container:
+    """`root` is the container's root with its mounts made; without one, only `linux.devices` counts."""
+    annotations = config.get("annotations") or {}
+    dev = _mount_at(config, "/dev")
+    own_dev = dev is not None and dev.get("type") == "tmpfs" and not _is_bind(dev)
+    namespace = _agreed(annotations, _NAMESPACE)
+    variables = (word.partition("=") for word in (config.get("process") or {}).get("env") or ())
+    return Container(
+        id=id,
+        name="/".join(filter(None, (namespace, _agreed(annotations, _POD), _agreed(annotations, _NAME)))),
+        namespace=namespace,
+        annotations=annotations,
+        env={name: value for name, _, value in variables},
+        nodes=frozenset(_granted(config, root, own_dev)),
+        privileged=_privileged(config),
+        pause=_agreed(annotations, _TYPE) == "sandbox"
+        and all(annotations.get(k, id) == id for k in _SANDBOX),
+        views=tuple(dict.fromkeys([*_asked_views(config), *asked])),
+        masked=tuple((config.get("linux") or {}).get("maskedPaths") or ()),
+        own_dev=own_dev,
+    )
+
+
+def inspect_running(id: str, pid: int) -> Container:
+    """A container that has pivoted, as its mounts tell it: for callers that have no config."""
+    mounts = read_mounts(f"/proc/{pid}/mountinfo")
+    on_top = {mount.point: mount for mount in mounts}
+    dev, sysfs = on_top.get("/dev"), on_top.get("/sys")
+    nodes: set[int] = set()
+    with container_root(pid, "/") as root:
+        # A node that is bound in from a /dev is the root of its mount.
+        for mount in mounts:
+            if mount is dev or (mount.kind in ("devtmpfs", "tmpfs") and mount.root != "/"):
+                whole = mount is dev or mount.kind == "devtmpfs"
+                nodes.update(rdev for _, rdev in find_nodes(root, mount.point, 3 if whole else 0))
+    return Container(
+        id=id,
+        nodes=frozenset(nodes),
+        privileged=sysfs is not None and not sysfs.read_only,
+        masked=tuple(
+            mount.point
+            for mount in mounts
+            if mount.point.startswith("/sys/")
+            and not mount.ours
+            and (mount.root == "/null" or (mount.kind == "tmpfs" and mount.read_only))
+        ),
+        own_dev=dev is not None and dev.kind == "tmpfs" and dev.root == "/",
+    )

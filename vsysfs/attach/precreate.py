@@ -1,0 +1,57 @@
+"""Podman's `precreate` stage, the one in which a hook may edit the container's config."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from vsysfs.attach.hook_entry import UDEV_VARIABLE, hook_entry, is_ours
+from vsysfs.attach.oci import Config
+
+
+def precreate(config: Config, folder: str, on_error: str, ask: Callable[[int], dict[str, Any]]) -> int:
+    """Prints the config with what the daemon grants. Whether it may start is for `createRuntime` to say."""
+    fd = os.memfd_create("config")
+    os.write(fd, json.dumps(config).encode())
+    try:
+        reply = ask(fd)
+    except OSError as error:
+        reply = {"error": f"no daemon answers in {folder} ({error.strerror or error})"}
+    if reply.get("final"):
+        print(f"vsysfs: the container cannot start: {reply['error']}", file=sys.stderr)
+        return 1
+    if "error" in reply:
+        print(f"vsysfs: warning: nothing was granted: {reply['error']}", file=sys.stderr)
+    _add_nodes(config, reply.get("nodes", []), rootless=reply.get("rootless", False))
+    _add_hooks(config, folder, on_error, reply.get("view"))
+    process = config.setdefault("process", {})
+    if not any(word.startswith(f"{UDEV_VARIABLE[0]}=") for word in process.get("env") or ()):
+        process["env"] = [*(process.get("env") or ()), "=".join(UDEV_VARIABLE)]
+    json.dump(config, sys.stdout)
+    return 0
+
+
+def _extend(parent: Config, key: str, items: list[Any]) -> None:
+    if items:
+        parent[key] = [*(parent.get(key) or ()), *items]
+
+
+def _add_nodes(config: Config, nodes: list[dict[str, Any]], *, rootless: bool) -> None:
+    linux = config.setdefault("linux", {})
+    taken = {device["path"] for device in linux.get("devices") or ()}
+    for node in nodes:
+        numbers = {"type": "c", "major": node["major"], "minor": node["minor"]}
+        if node["path"] not in taken:
+            _extend(linux, "devices", [{"path": node["path"], **numbers, "fileMode": node["mode"]}])
+        if not rootless:  # which has no device cgroup, and fails on a rule for one
+            _extend(
+                linux.setdefault("resources", {}), "devices", [{"allow": True, **numbers, "access": "rw"}]
+            )
+
+
+def _add_hooks(config: Config, folder: str, on_error: str, view: str | None) -> None:
+    hooks = config["hooks"] = config.get("hooks") or {}
+    if view or not any(map(is_ours, hooks.get("createRuntime") or ())):
+        extra = ["--on-error", on_error, *(["--view", view] if view else [])]
+        _extend(hooks, "createRuntime", [hook_entry("createRuntime", folder, *extra)])

@@ -1,0 +1,148 @@
+"""A container's mount namespace, as the mounter works in it."""
+
+import errno
+import os
+import stat
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from vsysfs.attach import linux
+from vsysfs.attach.mountinfo import Mount, read_mounts
+from vsysfs.attach.nodes import open_in
+
+
+class Target:
+    """For a process that does one job and exits, and so does not close what it opens.
+
+    Entering makes the container's root our own, so that no path leads out of it. Paths are absolute and hold no link.
+    """
+
+    def __init__(self, namespace: int, root: int) -> None:
+        self._namespace = namespace
+        self._root = root
+        self._proc = os.open("/proc/self", os.O_PATH)
+        self.mounts: dict[int, Mount] = {}
+
+    def enter(self) -> None:
+        linux.setns(self._namespace, linux.CLONE_NEWNS)
+        os.fchdir(self._root)
+        os.chroot(".")
+        self._read_mounts()
+
+    def _read_mounts(self) -> None:
+        self.mounts = {mount.id: mount for mount in read_mounts("mountinfo", self._proc)}
+
+    def open(self, path: str) -> int:
+        return linux.openat2(linux.AT_FDCWD, path, os.O_PATH, linux.RESOLVE_NO_SYMLINKS)
+
+    def find(self, path: str) -> int | None:
+        try:
+            return self.open(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def real(self, path: str) -> str | None:
+        """Where a path that the image may have made a link leads, or None if nowhere."""
+        try:
+            return os.readlink(f"fd/{open_in(self._root, path)}", dir_fd=self._proc)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def mount_of(self, fd: int) -> Mount | None:
+        info = os.read(os.open(f"fdinfo/{fd}", os.O_RDONLY, dir_fd=self._proc), 4096).split()
+        number = int(info[info.index(b"mnt_id:") + 1])
+        if number not in self.mounts:
+            self._read_mounts()
+        return self.mounts.get(number)
+
+    def kernel_fs(self, kind: str, path: str) -> str | None:
+        """Where sysfs or procfs is. If the image made the usual place a link, the runtime followed it."""
+        points = [mount.point for mount in self.mounts.values() if mount.kind == kind and mount.root == "/"]
+        if path in points:
+            return path
+        return points[0] if points and os.path.islink(path) else None
+
+    def put(self, source: int, path: str, *, beneath: bool = False) -> None:
+        """Mounts a detached tree at a path, in this namespace only."""
+        fd = self.open(path)
+        under = self.mount_of(fd)
+        if under and under.shared:  # or a bind of the host's /sys would pass the mount on to the host
+            linux.set_mount(self.open(under.point), linux.MS_SLAVE)
+            self.mounts[under.id] = under._replace(shared=False)
+        linux.move_mount(source, fd, beneath=beneath)
+
+    def unmount(self, path: str, flags: int = linux.MNT_DETACH) -> None:
+        folder, name = os.path.split(path)
+        os.fchdir(self.open(folder))
+        linux.umount(name, flags)
+
+    def remove(self, path: str) -> None:
+        """Removes a node, which may be a bind mount, from a tmpfs that is the container's alone."""
+        with suppress(OSError):
+            self.unmount(path)
+        folder, name = os.path.split(path)
+        os.unlink(name, dir_fd=self.open(folder))
+
+    @contextmanager
+    def _rehearsal(self) -> Iterator[None]:
+        """Works in a copy of the namespace. What is cloned there can be mounted in the real one in one step."""
+        linux.unshare(linux.CLONE_NEWNS)
+        try:
+            linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
+            self._read_mounts()
+            yield
+        finally:
+            self.enter()
+
+    def uncovered(self, path: str) -> int:
+        """A detached clone of the filesystem at a path, with none of our covers on it."""
+        try:
+            return linux.clone_tree(self.open(path))
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # mounts from a parent user namespace cannot be left behind
+                raise
+        with ExitStack() as stack:
+            if any(mount.ours for mount in self.mounts.values()):
+                stack.enter_context(self._rehearsal())
+                for mount in reversed(list(self.mounts.values())):
+                    if mount.ours and mount.point.startswith(f"{path}/"):
+                        with suppress(OSError):
+                            self.unmount(mount.point)
+            return linux.clone_tree(self.open(path), recursive=True)
+
+    @contextmanager
+    def rebuilt(self, folder: str, without: Collection[str]) -> Iterator[tuple[int, int]]:
+        """Replaces a folder that we must not change by a tmpfs with its children bound in.
+
+        Yields the old folder and the new, for the caller to add to before anyone sees it.
+        """
+        with self._rehearsal():
+            old = os.open(".", os.O_RDONLY, dir_fd=self.open(folder))
+            children = {}
+            for name in set(os.listdir(old)).difference(without):
+                with suppress(FileNotFoundError):
+                    fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=old)
+                    link = stat.S_ISLNK(os.fstat(fd).st_mode)
+                    children[name] = (
+                        os.readlink("", dir_fd=fd) if link else linux.clone_tree(fd, recursive=True)
+                    )
+            original = linux.clone_tree(old, recursive=True)
+            new = linux.new_tmpfs()
+            linux.move_mount(new, old)
+            for name, child in children.items():
+                if isinstance(child, str):
+                    os.symlink(child, name, dir_fd=new)
+                else:
+                    bind_into(new, name, child)
+            yield original, new
+            whole = linux.clone_tree(new, recursive=True)
+        self.put(whole, folder)
+
+
+def bind_into(folder: int, name: str, source: int) -> None:
+    """Makes a mount point in one of our tmpfs folders, and mounts a detached tree on it."""
+    if stat.S_ISDIR(os.fstat(source).st_mode):
+        os.mkdir(name, 0o755, dir_fd=folder)
+    else:
+        os.mknod(name, 0o644, dir_fd=folder)
+    linux.move_mount(source, os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))

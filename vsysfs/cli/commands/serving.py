@@ -1,0 +1,129 @@
+"""`mount`, `run` and `serve`: the commands that become a daemon."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vsysfs.attach.errors import BadInput
+from vsysfs.cli.options import HostOption, PolicyArgument, RuntimeDirOption, ViewOption
+
+if TYPE_CHECKING:
+    from vsysfs.daemon.settings import Settings
+
+_NRI_SOCKET = "/var/run/nri/nri.sock"
+
+
+def _start_one_view(
+    settings: "Settings", policy_path: Path, view: str | None, host_spec: str | None, command: list[str]
+) -> None:
+    from contextlib import closing
+
+    from vsysfs.daemon import folder, launch
+    from vsysfs.daemon.state import assignment_to_dict
+    from vsysfs.host.files import open_host
+    from vsysfs.host.load import prepare_host
+    from vsysfs.host.scan import scan
+    from vsysfs.policy.decide import assign_view
+    from vsysfs.policy.load import load_policy
+
+    policy = load_policy(policy_path)
+    with launch.runtime_folder(settings) as (settings, store):
+        replayed = prepare_host(host_spec, Path(settings.runtime_dir, folder.HOSTS))
+        with closing(open_host(replayed)) as host:
+            assignment = assign_view(policy, view, host, scan(host, policy.extra_gpus), os.environ)
+        settings = dataclasses.replace(
+            settings,
+            host=replayed,
+            assignment=assignment_to_dict(assignment),
+            extra_gpus=sorted(policy.extra_gpus),
+            mountpoint=settings.mountpoint and launch.check_mountpoint(Path(settings.mountpoint)),
+        )
+        launch.launch(settings, store, command)
+
+
+def mount(
+    policy: PolicyArgument,
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="An empty folder; it is made if missing.")],
+    view: ViewOption = None,
+    host: HostOption = None,
+    runtime_dir: RuntimeDirOption = None,
+) -> None:
+    """Serve one view at DIR/sys and DIR/dev/infiniband, until Ctrl-C or SIGTERM."""
+    from vsysfs.daemon.settings import Settings
+
+    _start_one_view(
+        Settings("mount", str(runtime_dir or ""), mountpoint=str(directory)), policy, view, host, []
+    )
+
+
+def run(
+    policy: PolicyArgument,
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The command and its arguments.")],
+    view: ViewOption = None,
+    host: HostOption = None,
+    runtime_dir: RuntimeDirOption = None,
+) -> None:
+    """Run a command with a view as its /sys and /dev/infiniband. Needs no engine and no root."""
+    from vsysfs.daemon.settings import Settings
+
+    _start_one_view(Settings("run", str(runtime_dir or "")), policy, view, host, command)
+
+
+def serve(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- CMD...]", help="Live as long as this command does.")
+    ] = None,
+    policy: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Narrows what containers were granted. SIGHUP reloads it."),
+    ] = None,
+    host: HostOption = None,
+    runtime_dir: RuntimeDirOption = None,
+    nri: Annotated[bool, typer.Option("--nri", help="Be an NRI plugin of containerd or CRI-O.")] = False,
+    nri_socket: Annotated[
+        Path | None, typer.Option(metavar="PATH", help=f"Implies --nri. Default: {_NRI_SOCKET}.")
+    ] = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics; HOST is 127.0.0.1 if left out."),
+    ] = None,
+    take_over: Annotated[
+        bool,
+        typer.Option("--take-over", help="If a daemon runs in the runtime folder, go on with its views."),
+    ] = False,
+    node: Annotated[
+        bool, typer.Option("--node", help="Put the policy's `limit` on this mount namespace too (Usernetes).")
+    ] = False,
+) -> None:
+    """The node daemon: a view for each container, with the devices that its runtime granted."""
+    from vsysfs.daemon import folder, launch
+    from vsysfs.daemon.settings import Settings
+    from vsysfs.host.load import prepare_host
+    from vsysfs.policy.load import load_policy
+
+    if metrics is not None and not (
+        (port := metrics.rpartition(":")[2]).isdecimal() and 0 < int(port) < 65536
+    ):
+        raise BadInput(f"--metrics takes PORT or HOST:PORT, such as 9479 or 0.0.0.0:9479, not {metrics!r}")
+    if policy:
+        load_policy(policy)
+    settings = Settings(
+        "serve",
+        str(runtime_dir or ""),
+        policy=str(policy.absolute()) if policy else None,
+        nri_socket=str(nri_socket.absolute()) if nri_socket else _NRI_SOCKET if nri else None,
+        metrics=metrics,
+        node=node,
+        take_over=take_over,
+    )
+    with launch.runtime_folder(settings) as (settings, store):
+        replayed = prepare_host(host, Path(settings.runtime_dir, folder.HOSTS))
+        launch.launch(dataclasses.replace(settings, host=replayed), store, command or [])
+
+
+def register(app: typer.Typer) -> None:
+    for command in (mount, run, serve):
+        app.command()(command)

@@ -1,0 +1,81 @@
+"""`status` and `restart`: the commands that talk to a running daemon."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vsysfs.attach import control
+from vsysfs.attach.errors import Failure
+from vsysfs.attach.runtime_dir import default_runtime_dir
+from vsysfs.cli.options import JsonOption, RuntimeDirOption
+
+_KEEPER_SECONDS = 7  # it gives up on the filesystem after 5
+_RESTART_SECONDS = 200
+
+
+def _gather(folder: Path, own: bool) -> dict[str, Any]:
+    report: dict[str, Any] = {"healthy": False, "pid": None, "keeper_pid": None, "views": [], "problems": []}
+    try:
+        keeper = control.request(
+            folder, {"op": "status"}, name=control.KEEPER_SOCKET, timeout=_KEEPER_SECONDS
+        )
+        report.update(pid=keeper["pid"], keeper_pid=keeper["keeper_pid"], replacements=keeper["replacements"])
+        if not keeper["healthy"]:
+            raise Failure("the filesystem does not answer")
+        worker = control.request(folder, {"op": "status"}, timeout=60)
+        report.update(views=worker["views"], problems=worker["problems"], healthy=True)
+        if own and keeper["mount_namespace"] != control.namespace("self", "mnt"):
+            raise Failure("the daemon that serves is not this container's")
+        if own and not worker["ready"]:
+            raise Failure("the daemon is not ready for new containers")
+    except Failure as error:
+        report.update(healthy=False, problems=[str(error), *report["problems"]])
+    return report
+
+
+def _plain(text: str) -> str:
+    return text if text.isprintable() else ascii(text)
+
+
+def status(
+    runtime_dir: RuntimeDirOption = None,
+    as_json: JsonOption = False,
+    own: Annotated[
+        bool,
+        typer.Option(
+            "--own", help="For a readiness probe: fail unless this container's daemon takes containers."
+        ),
+    ] = False,
+) -> None:
+    """Show the daemon's health and its views. Exits with 1 if the filesystem does not answer."""
+    report = _gather(runtime_dir or Path(default_runtime_dir()), own)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    elif report["healthy"]:
+        print(
+            f"healthy: worker {report['pid']}, keeper {report['keeper_pid']}, views: {len(report['views'])}"
+        )
+        for view in report["views"]:
+            named = f" ({view['name']})" if view["name"] else ""
+            print(_plain(f"{view['id']}{named}") + (f", view {_plain(view['view'])}" if view["view"] else ""))
+            for key in ("gpus", "rdma", "nvswitches", "imex_channels"):
+                if view[key] or key in ("gpus", "rdma"):
+                    print(f"  {key:<14}{' '.join(map(str, view[key])) or 'none'}")
+        for problem in report["problems"]:
+            print(f"problem: {_plain(problem)}")
+    if not report["healthy"]:
+        raise Failure(report["problems"][0])
+
+
+def restart(runtime_dir: RuntimeDirOption = None, as_json: JsonOption = False) -> None:
+    """Replace the worker with one that runs the installed code. Containers keep their views and open files."""
+    folder = runtime_dir or default_runtime_dir()
+    reply = control.request(folder, {"op": "restart"}, name=control.KEEPER_SOCKET, timeout=_RESTART_SECONDS)
+    print(json.dumps(reply) if as_json else f"restarted: worker {reply['pid']}")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(status)
+    app.command()(restart)

@@ -1,0 +1,64 @@
+"""The runtime folder: whose it is, and what may be cleared from it."""
+
+import fcntl
+import os
+import shutil
+import stat
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from vsysfs.attach.control import KEEPER_SOCKET, WORKER_SOCKET
+from vsysfs.attach.errors import Failure
+
+#: Replayed hosts are unpacked here.
+HOSTS = "hosts"
+_TEMPORARY = "vsysfs-run-"
+
+
+def secure(folder: Path) -> Path:
+    """Makes the folder. It must be ours alone, because what is in it decides what containers see."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise Failure(f"cannot make {folder} ({error.strerror}): name another with --runtime-dir") from None
+    owners = {folder.lstat().st_uid or os.geteuid(), folder.stat().st_uid}
+    if owners != {os.geteuid()}:
+        raise Failure(f"{folder} belongs to another user: name another with --runtime-dir")
+    if folder.stat().st_mode & stat.S_ISVTX:
+        raise Failure(f"{folder} is shared by all users: give --runtime-dir a folder of its own")
+    folder.chmod(stat.S_IMODE(folder.stat().st_mode) & ~0o022)
+    return folder.resolve()
+
+
+def lock(folder: Path) -> int | None:
+    """The descriptor that holds the folder for one daemon, or None if another has it."""
+    fd = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(fd)
+        return None
+    return fd
+
+
+def temporary(parent: Path) -> Path:
+    """A folder for one `mount` or `run`. Clears those whose daemon was killed."""
+    for old in parent.glob(f"{_TEMPORARY}*"):
+        with suppress(OSError):
+            if time.time() - old.stat().st_mtime > 60 and (fd := lock(old)) is not None:
+                shutil.rmtree(old)
+                os.close(fd)
+    return Path(tempfile.mkdtemp(prefix=_TEMPORARY, dir=parent))
+
+
+def clear(folder: str, *, keep_views: bool) -> None:
+    """Removes what a daemon put there. With `keep_views`, what running containers need stays for the next one."""
+    for name in (WORKER_SOCKET, KEEPER_SOCKET, "values", "policy.json"):
+        Path(folder, name).unlink(missing_ok=True)
+    with suppress(OSError):
+        Path(folder, "mount").rmdir()
+    if not (keep_views and any(Path(folder, "views").glob("*.json"))):
+        for name in ("views", HOSTS):
+            shutil.rmtree(Path(folder, name), ignore_errors=True)

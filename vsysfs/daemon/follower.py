@@ -1,0 +1,145 @@
+"""Keeps views true while the host changes."""
+
+import logging
+import posixpath
+from collections.abc import Callable
+
+import trio
+
+from vsysfs.attach.errors import describe
+from vsysfs.attach.runtime_dir import in_user_namespace
+from vsysfs.daemon.machine import Machine
+from vsysfs.daemon.views import Views
+from vsysfs.fs.inodes import ROOT, Inode
+from vsysfs.fs.invalidate import notify, refresh
+from vsysfs.fs.served import Served
+from vsysfs.host.events import LOST, Event, Monitor
+from vsysfs.view.paths import VIRTUAL_NET
+
+log = logging.getLogger(__name__)
+
+_SCANNED = ("pci", "infiniband", "drm", "misc", "module", "net", "auxiliary", "nvidia")
+#: A device arrives as a burst of events.
+_SETTLE_SECONDS = 0.02
+_CHORE_SECONDS = 2
+
+
+def _cached(inode: Inode) -> bool:
+    return inode.stable
+
+
+def _touched_by(events: list[Event]) -> Callable[[Inode], bool]:
+    """What these events can have changed: a device's folder, those above and below it, and the links to it."""
+    folders = {f"sys/{path}" for event in events for path in event.paths}
+    below = tuple(f"{folder}/" for folder in folders)
+    names = {name for folder in folders for name in folder.split("/")[2:]}
+    names.update(event.number for event in events if event.number)
+    # A link may add a prefix to the name, as in `supplier:platform:NAME`.
+    endings = tuple(posixpath.basename(folder) for folder in folders)
+    return lambda i: (
+        i.stable
+        and (i.path.rpartition("/")[2] in names or i.path.endswith(endings) or i.path.startswith(below))
+    )
+
+
+class Follower:
+    def __init__(self, machine: Machine, views: Views, connection: int) -> None:
+        self._machine = machine
+        self._views = views
+        self._connection = connection
+        self._events: list[Event] = []
+        self._changed = False
+        self._overgrown: set[Served] = set()
+        self._wake = trio.Event()
+
+    async def rescan(self) -> None:
+        """New views see the result at once. The kernel's caches and the containers' mounts follow."""
+        changed = await self._machine.rescan()
+        for attached in self._views.by_pid.values():
+            attached.served.renew()
+        if changed:
+            self.suspect_everything()
+
+    def suspect_everything(self) -> None:
+        self._changed = True
+        self._wake.set()
+
+    def sweep_soon(self, served: Served) -> None:
+        self._overgrown.add(served)
+        self._wake.set()
+
+    async def renew(self, served: Served) -> None:
+        """After a change of one view's assignment."""
+        served.renew()
+        await refresh(self._connection, [served], _cached)
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            if self._machine.host.live:
+                nursery.start_soon(self._listen)
+            nursery.start_soon(self._do_chores)
+            while True:
+                await self._wake.wait()
+                self._wake = trio.Event()
+                try:
+                    await self._catch_up()
+                except OSError as error:
+                    log.error("views may be out of date: %s", describe(error))
+
+    async def _catch_up(self) -> None:
+        changed, self._changed = self._changed, False
+        events, self._events = self._events, []
+        overgrown, self._overgrown = self._overgrown, set()
+        everyone = [attached.served for attached in self._views.by_pid.values()]
+        if changed:
+            await self._views.apply_all()
+        if changed or events:
+            everything = changed or LOST in events or len(events) > 200
+            await refresh(self._connection, everyone, _cached if everything else _touched_by(events))
+        await refresh(self._connection, overgrown, lambda inode: not inode.stable)
+
+    async def _listen(self) -> None:
+        try:
+            monitor = Monitor()
+        except (OSError, ImportError) as error:
+            log.warning("no device events (%s): views follow the host by polling", describe(error))
+            await self._poll()
+            return
+        await self.rescan()  # for what came between the first scan and now
+        async with trio.open_nursery() as nursery:
+            if in_user_namespace():
+                nursery.start_soon(self._poll)
+            while True:
+                await trio.lowlevel.wait_readable(monitor.fileno())
+                await trio.sleep(_SETTLE_SECONDS)
+                await self._handle([event for event in monitor.drain() if self._matters(event)])
+
+    async def _poll(self) -> None:
+        """A user namespace's own network gets no events, but the kernel counts them for all to see."""
+        seen = self._machine.host.sys.text("kernel/uevent_seqnum")
+        while True:
+            await trio.sleep(_CHORE_SECONDS)
+            if seen != (seen := self._machine.host.sys.text("kernel/uevent_seqnum")):
+                await self.rescan()
+
+    def _matters(self, event: Event) -> bool:
+        """Every container brings a virtual interface, and no view caches those."""
+        if event.subsystem == "net" and event.paths[0].startswith(VIRTUAL_NET):
+            ports = (port for adapter in self._machine.inventory.adapters for port in adapter.ports)
+            return any(netdev.path in event.paths for port in ports for netdev in port.netdevs)
+        return event.subsystem != "queues"
+
+    async def _handle(self, events: list[Event]) -> None:
+        if any(event is LOST or event.subsystem.startswith(_SCANNED) for event in events):
+            await self.rescan()
+        if events:
+            self._events = [LOST] if len(self._events) > 1000 else self._events + events
+            self._wake.set()
+
+    async def _do_chores(self) -> None:
+        while True:
+            await trio.sleep(_CHORE_SECONDS)
+            if self._machine.on_probation:
+                await self.rescan()
+            closed, self._views.closed = self._views.closed, []
+            await notify(self._connection, [(ROOT, name) for name in closed])

@@ -1,0 +1,64 @@
+"""The keeper's check that the filesystem answers."""
+
+import os
+import signal
+import time
+from collections.abc import Mapping, Sequence
+
+from vsysfs.fs import mounting
+
+_EVERY_SECONDS = 2
+HUNG_SECONDS = 8
+
+
+class Health:
+    """Asks through a forked probe, one at a time."""
+
+    def __init__(self, mountpoint: str | None) -> None:
+        self._path = mountpoint or mounting.PRIVATE_PATH
+        self._probe: int | None = None
+        self._abandoned: list[int] = []
+        self._asked = self._checked = 0.0
+        self._waited = 0.0
+
+    def ask(self, store: Mapping[str, Sequence[int]]) -> None:
+        if self._probe is None and "connection" in store:
+            self._probe = mounting.start_probe(self._path, store["home"][0] if "home" in store else None)
+            self._asked = self._checked = time.monotonic()
+            self._waited = 0
+
+    def hung(self, store: Mapping[str, Sequence[int]]) -> bool:
+        """Call about once a second while a worker should be serving."""
+        now = time.monotonic()
+        if self._probe is None:
+            if now - self._asked >= _EVERY_SECONDS:
+                self.ask(store)
+            return False
+        # Time in which we were stopped too, as a suspended job is, does not count.
+        self._waited += min(now - self._checked, 1.5)
+        self._checked = now
+        return self._waited > HUNG_SECONDS
+
+    def answered(self) -> bool:
+        """Call on SIGCHLD. Whether a probe has just come back with an answer."""
+        self._abandoned = [pid for pid in self._abandoned if not os.waitpid(pid, os.WNOHANG)[0]]
+        if self._probe is None:
+            return False
+        pid, status = os.waitpid(self._probe, os.WNOHANG)
+        if pid:
+            self._probe = None
+        return bool(pid) and status == 0
+
+    def reset(self) -> None:
+        """The worker is gone. Its successor starts with a clean sheet."""
+        if self._probe is not None:
+            os.kill(self._probe, signal.SIGKILL)
+            self._abandoned.append(self._probe)
+        self._probe, self._asked = None, 0
+
+    def end(self) -> None:
+        self.reset()
+        deadline = time.monotonic() + 1
+        while self._abandoned and time.monotonic() < deadline:
+            signal.sigtimedwait({signal.SIGCHLD}, 0.01)
+            self.answered()

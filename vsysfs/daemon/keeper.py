@@ -1,0 +1,378 @@
+"""The process that holds the kernel's connection and replaces the worker. Small, so that it has no reason to crash.
+
+It also keeps every other descriptor that must outlive a worker, by name, and can hand them all to a new daemon.
+"""
+
+import json
+import os
+import selectors
+import shutil
+import signal
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from vsysfs.attach import control, linux
+from vsysfs.attach.channel import Channel, Message, checked, close_all, error_message
+from vsysfs.attach.errors import Failure, describe
+from vsysfs.daemon import folder, systemd
+from vsysfs.daemon.health import Health
+from vsysfs.daemon.settings import Settings
+from vsysfs.daemon.worker_process import WorkerProcess
+from vsysfs.fs import connection, mounting
+
+Store = dict[str, list[int]]
+
+SIGNALS = {
+    *(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
+}
+_FROM_TERMINAL = 0x80  # SI_KERNEL
+_START_SECONDS = 180
+_CALLER_SECONDS = 5
+_MAX_FAILURES = 5
+#: These stay with this keeper.
+_PRIVATE = ("start", "userns")
+
+
+def say(text: str) -> None:
+    with suppress(OSError):
+        print(f"vsysfs: {text}", file=sys.stderr, flush=True)
+
+
+def clean_up(settings: Settings) -> None:
+    if settings.mountpoint:
+        mounting.unmount(settings.mountpoint)
+    folder.clear(settings.runtime_dir, keep_views=settings.mode == "serve")
+    if settings.temporary:
+        shutil.rmtree(settings.runtime_dir, ignore_errors=True)
+
+
+class Keeper:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._settings = settings
+        self._store = store
+        self._selector = selectors.PollSelector()
+        self._health = Health(settings.mountpoint)
+        self._init = connection.read_init(store["connection"][0]).hex() if "connection" in store else ""
+        self._started = False  # a worker of ours has been ready
+        self._answered = settings.take_over  # the kernel has its answer to INIT
+        self._replacements = 0
+        self._failures = 0
+        self._spawn_at: float | None = 0
+        self._worker: WorkerProcess | None = None
+        #: Loads its code while the old one still serves, so that a broken upgrade costs nothing.
+        self._next: WorkerProcess | None = None
+        self._callers: dict[Channel, float] = {}
+        self._restarters: list[Channel] = []
+        self._predecessor: Channel | None = None
+        self._command = settings.command_pid
+        self._exit_code: int | None = None
+
+    def run(self) -> int:
+        self._watch(linux.signalfd(set(SIGNALS)), self._on_signal)
+        self._listen()
+        try:
+            while self._exit_code is None:
+                self._on_time()
+                soon = self._spawn_at is not None or self._callers
+                for key, _ in self._selector.select(0.1 if soon else 1):
+                    if self._exit_code is None and self._selector.get_map().get(key.fd) is key:
+                        key.data(key.fileobj)
+        finally:
+            self._shut_down()
+        return self._exit_code
+
+    def _watch(self, source: int | Channel, handler: Callable[..., None]) -> None:
+        self._selector.register(source, selectors.EVENT_READ, handler)
+
+    def _unwatch(self, source: int | Channel) -> None:
+        with suppress(KeyError, ValueError):
+            self._selector.unregister(source)
+
+    def _listen(self) -> None:
+        for fd in self._store.get(control.KEEPER_SOCKET, ()):
+            os.set_blocking(fd, False)
+            self._watch(fd, self._on_call)
+
+    def _shut_down(self) -> None:
+        systemd.notify("STOPPING=1")
+        self._discard_next()
+        self._stop_worker(drain=True)
+        if self._command and "start" in self._store:  # it never started
+            os.kill(self._command, signal.SIGKILL)
+            os.waitpid(self._command, 0)
+        if "lock" in self._store and self._predecessor is None:
+            clean_up(self._settings)
+        self._drop(*self._store)
+        self._health.end()
+
+    def _drop(self, *names: str) -> None:
+        for name in names:
+            close_all(self._store.pop(name, ()))
+
+    # Workers
+
+    def _on_time(self) -> None:
+        now = time.monotonic()
+        if self._spawn_at is not None and now >= self._spawn_at and self._next is None:
+            self._spawn_at = None
+            self._next = WorkerProcess(self._settings)
+            self._watch(self._next.channel, partial(self._on_worker, self._next))
+        for worker in (self._next, self._worker):
+            if worker and not worker.ready and now - worker.since > _START_SECONDS:
+                self._lose(worker, "did not start in time")
+        if self._worker and self._worker.ready and self._health.hung(self._store):
+            self._lose(self._worker, "does not answer")
+        for caller, deadline in list(self._callers.items()):
+            if now > deadline:
+                self._reply(caller, self._status(healthy=False))
+
+    def _on_worker(self, worker: WorkerProcess, channel: Channel) -> None:
+        try:
+            while worker in (self._worker, self._next) and (pulled := channel.pull()):
+                self._on_message(worker, *pulled)
+        except (EOFError, BrokenPipeError, ConnectionResetError):
+            self._lose(worker, "died")
+
+    def _on_message(self, worker: WorkerProcess, message: Message, fds: list[int]) -> None:
+        match message.get("op"):
+            case "warm":
+                self._promote(worker)
+            case "ready":
+                self._on_ready(worker)
+            case "unmounted":
+                self._exit_code = 0
+            case _:
+                self._note(worker, message, fds)
+
+    def _note(self, worker: WorkerProcess, message: Message, fds: list[int]) -> None:
+        if "error" in message:
+            worker.error = message
+        elif message.get("op") in ("keep", "drop"):
+            self._drop(message["name"])
+            if message["op"] == "keep":
+                self._store[message["name"]] = fds
+
+    def _promote(self, worker: WorkerProcess) -> None:
+        if self._settings.take_over and not self._store.get("connection"):
+            self._take_over()
+        self._stop_worker(drain=True)
+        self._worker, self._next = worker, None
+        self._store["queue"] = [connection.new_queue(self._store["connection"][0])]
+        for name, fds in self._store.items():
+            if name not in (*_PRIVATE, "lock", control.KEEPER_SOCKET):
+                worker.channel.send({"op": "keep", "name": name}, fds)
+        facts = {"init": self._init, "answered": self._answered, "first": not self._started}
+        worker.channel.send(
+            {"op": "go", **facts, "keeper_pid": os.getpid(), "replacements": self._replacements}
+        )
+
+    def _on_ready(self, worker: WorkerProcess) -> None:
+        worker.ready = self._answered = True
+        self._failures = 0
+        self._end_restart({"pid": worker.pid})
+        if self._started:
+            return
+        self._started = True
+        if self._predecessor:
+            with self._predecessor, suppress(OSError):
+                self._predecessor.send({"op": "done"})
+            self._predecessor = None
+            self._listen()
+        systemd.notify(f"READY=1\nMAINPID={os.getpid()}")
+        if "start" in self._store:
+            with Channel.of(self._store.pop("start")[0]) as start, suppress(OSError):
+                start.send({})
+        if self._settings.mode == "mount":
+            with suppress(OSError):
+                print(f"The view is at {self._settings.mountpoint}. Ctrl-C unmounts it.", flush=True)
+
+    def _discard_next(self) -> None:
+        if worker := self._next:
+            self._next = None
+            self._unwatch(worker.channel)
+            worker.stop(drain=False)
+            worker.channel.close()
+
+    def _stop_worker(self, *, drain: bool) -> None:
+        """Ends the serving worker, and sees to the requests that it had read."""
+        worker, self._worker = self._worker, None
+        if worker is None:
+            return
+        self._unwatch(worker.channel)
+        worker.stop(drain=drain)
+        with worker.channel, suppress(EOFError):
+            while pulled := worker.channel.pull():
+                self._note(worker, *pulled)
+        self._health.reset()
+        queue = self._store.get("queue")
+        if queue and worker.exit_code != 0 and not connection.resend(queue[0]) and worker.ready:
+            self._health.ask(self._store)
+            connection.fail_stale(queue[0])
+            self._health.reset()
+        self._drop("queue")
+
+    def _lose(self, worker: WorkerProcess, what: str) -> None:
+        if worker is self._next:
+            self._discard_next()
+        else:
+            self._stop_worker(drain=False)
+        code = worker.exit_code or 0
+        how = f"signal {-code}" if code < 0 else f"exit code {code}"
+        report = worker.error or {"error": f"worker {worker.pid} {what} ({how})"}
+        if not self._started:
+            checked(report)
+        if not worker.ready:
+            self._end_restart(report)
+        if self._worker:
+            say(f"{report['error']}; the old worker goes on")
+            return
+        self._failures += not worker.ready and code > 0
+        if self._failures >= _MAX_FAILURES:
+            self._give_up(f"{report['error']}; giving up")
+            return
+        say(f"{report['error']}; starting another")
+        self._replacements += 1
+        if self._next is None:
+            self._spawn_at = time.monotonic() + 0.5 * self._failures
+
+    def _give_up(self, text: str) -> None:
+        """Readers are better off with an error than waiting for ever. A command may well finish without /sys."""
+        say(text)
+        if self._command is None:
+            self._exit_code = 1
+        self._drop("connection")
+
+    # Signals
+
+    def _on_signal(self, fd: int) -> None:
+        number, _, code = struct.unpack_from("Iii", os.read(fd, 128))
+        if number == signal.SIGCHLD:
+            self._on_child()
+        elif number == signal.SIGHUP and self._settings.mode == "serve":
+            for worker in filter(None, (self._worker, self._next)):
+                worker.signal(number)
+        elif self._command and "start" not in self._store:
+            if code != _FROM_TERMINAL or number == signal.SIGHUP:  # or the command has it already
+                os.kill(self._command, number)
+        elif number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            self._exit_code = 128 + number if self._command else 0
+
+    def _on_child(self) -> None:
+        if self._command:
+            pid, status = os.waitpid(self._command, os.WNOHANG)
+            if pid:
+                code = os.waitstatus_to_exitcode(status)
+                self._command, self._exit_code = None, 128 - code if code < 0 else code
+        if self._health.answered():
+            systemd.notify("WATCHDOG=1")
+            for caller in [
+                caller for caller in self._callers if caller.fileno() not in self._selector.get_map()
+            ]:
+                self._reply(caller, self._status(healthy=True))
+
+    # The keeper's socket
+
+    def _on_call(self, fd: int) -> None:
+        with suppress(OSError), socket.socket(fileno=os.dup(fd)) as listener:
+            listener.setblocking(False)
+            caller = Channel(listener.accept()[0], control.REQUEST_LIMIT)
+            self._callers[caller] = time.monotonic() + _CALLER_SECONDS
+            self._watch(caller, self._on_request)
+
+    def _on_request(self, caller: Channel) -> None:
+        try:
+            control.check_peer(caller.socket)
+            if (pulled := caller.pull()) is None:
+                return
+            close_all(pulled[1])
+            self._unwatch(caller)
+            match pulled[0].get("op"):
+                case "status":
+                    self._health.ask(self._store)
+                case "restart":
+                    del self._callers[caller]
+                    self._restarters.append(caller)
+                    self._spawn_at = 0 if self._next is None else None
+                case "hand-over" if self._settings.mode == "serve" and self._settings.mountpoint is None:
+                    del self._callers[caller]
+                    self._hand_over(caller)
+                case other:
+                    raise Failure(f"this daemon does not take the request {other!r}")
+        except (Failure, EOFError, ValueError, OSError) as error:
+            self._reply(caller, error_message(error))
+
+    def _reply(self, caller: Channel, message: Message) -> None:
+        self._callers.pop(caller, None)
+        self._unwatch(caller)
+        with caller, suppress(OSError):
+            caller.send(message)
+
+    def _end_restart(self, message: Message) -> None:
+        while self._restarters:
+            self._reply(self._restarters.pop(), message)
+
+    def _status(self, *, healthy: bool) -> Message:
+        return {
+            "healthy": healthy,
+            "pid": self._worker.pid if self._worker else None,
+            "keeper_pid": os.getpid(),
+            "mount_namespace": control.namespace("self", "mnt"),
+            "replacements": self._replacements,
+        }
+
+    # Passing the connection to a new daemon
+
+    def _hand_over(self, successor: Channel) -> None:
+        """Everything stays open here until the successor is ready. If it fails, we go on."""
+        self._discard_next()
+        self._stop_worker(drain=True)
+        self._spawn_at = None
+        self._unwatch(self._store[control.KEEPER_SOCKET][0])
+        self._watch(successor, self._on_successor)
+        with suppress(OSError):
+            for name, fds in self._store.items():
+                if name not in _PRIVATE:
+                    successor.send({"op": "keep", "name": name}, fds)
+            successor.send({"op": "go", "init": self._init})
+
+    def _on_successor(self, successor: Channel) -> None:
+        self._unwatch(successor)
+        with successor:
+            try:
+                successor.receive(_CALLER_SECONDS)
+            except (EOFError, OSError, ValueError):
+                say("the new daemon failed to take over; this one goes on")
+                self._spawn_at = 0
+                self._listen()
+                return
+        # To exit would be to be restarted by kubelet, and to take the connection back.
+        say("a new daemon has taken over; this one idles until it is stopped")
+        self._drop(*self._store)
+
+    def _take_over(self) -> None:
+        self._predecessor = control.connect(self._settings.runtime_dir, control.KEEPER_SOCKET)
+        try:
+            self._predecessor.send({"op": "hand-over"})
+            while checked((received := self._predecessor.receive(30))[0])["op"] == "keep":
+                self._store[received[0]["name"]] = received[1]
+        except (EOFError, OSError) as error:
+            raise Failure(f"the running daemon did not hand over ({describe(error)})") from None
+        self._init = received[0]["init"]
+
+
+def main() -> None:
+    store: Store = json.loads(sys.argv[2])
+    for fd in (fd for fds in store.values() for fd in fds):
+        os.set_inheritable(fd, False)
+    try:
+        code = Keeper(Settings.loads(sys.argv[1]), store).run()
+    except (Failure, OSError) as error:
+        say(describe(error))
+        code = error.exit_code if isinstance(error, Failure) else 1
+    sys.exit(code)

@@ -1,0 +1,167 @@
+"""Starts a daemon: takes the runtime folder, mounts, and becomes the keeper."""
+
+import dataclasses
+import errno
+import json
+import os
+import resource
+import shutil
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+from vsysfs.attach import control, linux
+from vsysfs.attach.channel import Channel, bare_python, checked, error_message, in_child
+from vsysfs.attach.errors import BadInput, Failure, describe
+from vsysfs.attach.mounter import open_target
+from vsysfs.attach.runtime_dir import default_runtime_dir
+from vsysfs.daemon import folder
+from vsysfs.daemon.keeper import SIGNALS, Store, clean_up
+from vsysfs.daemon.settings import Settings
+from vsysfs.daemon.userns import shared_user_namespace
+from vsysfs.fs import mounting
+from vsysfs.fs.connection import open_device
+
+
+@contextmanager
+def runtime_folder(settings: Settings) -> Iterator[tuple[Settings, Store]]:
+    """Takes the folder that `settings` names, or the default. Clears it again if the daemon does not start."""
+    path = folder.secure(Path(settings.runtime_dir or default_runtime_dir()))
+    alone = settings.mode != "serve"
+    held = None if alone and not settings.runtime_dir else folder.lock(path)
+    if alone and held is not None and any(path.glob("views/*.json")) and (path / "policy.json").exists():
+        os.close(held)  # a node daemon that is down will come back for these
+        held = None
+    temporary = alone and held is None
+    if temporary:
+        path = folder.temporary(path)
+        held = folder.lock(path)
+    if held is None and not settings.take_over:
+        raise Failure(
+            f"a daemon already runs in {path}; `vsysfs restart` reloads its code, and --take-over replaces it"
+        )
+    settings = dataclasses.replace(
+        settings, runtime_dir=str(path), temporary=temporary, take_over=held is None
+    )
+    store: Store = {} if held is None else {"lock": [held]}
+    try:
+        if held is not None:
+            mounting.unmount(str(path / "mount"))
+            folder.clear(str(path), keep_views=not alone)
+        yield settings, store
+    except BaseException:
+        if held is not None:
+            clean_up(dataclasses.replace(settings, mountpoint=None))
+        raise
+
+
+def check_mountpoint(path: Path) -> str:
+    """Makes the folder if it is missing, and clears the mount of a daemon that was killed."""
+    real = os.path.realpath(path)
+    if mounting.is_mounted(real):
+        try:
+            os.statvfs(real)
+        except OSError as error:
+            if error.errno in (errno.ENOTCONN, errno.ECONNABORTED):
+                mounting.unmount(real)
+        if mounting.is_mounted(real):
+            raise BadInput(f"{path} already holds a view")
+    try:
+        os.makedirs(real, exist_ok=True)
+        if os.listdir(real):
+            raise BadInput(f"{path} is not empty, and a view would hide what is in it")
+    except OSError as error:
+        raise BadInput(
+            f"cannot mount on {path}: {'not a folder' if error.errno == errno.EEXIST else error.strerror}"
+        ) from None
+    return real
+
+
+def launch(settings: Settings, store: Store, command: Sequence[str] = ()) -> NoReturn:
+    os.close(open_device())  # its remedy comes before any other
+    user_namespace = None
+    if settings.mode == "run" and not linux.may_mount():
+        user_namespace = shared_user_namespace(folder.secure(Path(default_runtime_dir())))
+        store["userns"] = [user_namespace]
+    # From here on, signals wait for the keeper, which knows how to clean up.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    if command:
+        pid, store["start"] = _fork_command(command, mask, settings.mode == "run", user_namespace)
+        settings = dataclasses.replace(settings, command_pid=pid)
+    if not settings.take_over:
+        for name in (control.WORKER_SOCKET, control.KEEPER_SOCKET):
+            store[name] = [control.listen(settings.runtime_dir, name)]
+        if settings.node and settings.host is None:
+            store["host"] = in_child(_uncovered_host)
+        if settings.mode == "serve" and not linux.may_mount():
+            settings = dataclasses.replace(settings, mountpoint=f"{settings.runtime_dir}/mount")
+            os.makedirs(f"{settings.runtime_dir}/mount", exist_ok=True)
+        if settings.mountpoint:
+            store["connection"] = [mounting.mount_here(settings.mountpoint)]
+        else:
+            connection, home = mounting.mount_privately(settings.runtime_dir, user_namespace)
+            store.update(connection=[connection], home=[home])
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    for fds in store.values():
+        for fd in fds:
+            os.set_inheritable(fd, True)
+    sys.stdout.flush()
+    # A new image, without the libraries that parsed the command line and the policy.
+    os.execv(sys.executable, bare_python("vsysfs.daemon.keeper", settings.dumps(), json.dumps(store)))
+
+
+def _uncovered_host() -> Sequence[int]:
+    """/sys and /proc as they are without the view that --node puts on them."""
+    target, _ = open_target(os.getpid(), "/")
+    target.enter()
+    return [target.uncovered("/sys"), target.uncovered("/proc")]
+
+
+def _fork_command(
+    command: Sequence[str], mask: set[int | signal.Signals], unshare: bool, user_namespace: int | None
+) -> tuple[int, list[int]]:
+    """Forks the command now, with all that the caller gave us, to wait until its view is in place."""
+    if shutil.which(command[0]) is None:
+        failure = Failure(
+            f"{command[0]}: {'cannot be run' if os.path.exists(command[0]) else 'command not found'}"
+        )
+        failure.exit_code = 126 if os.path.exists(command[0]) else 127
+        raise failure
+    # As we got it: Python adds LC_CTYPE to its own.
+    given = (word.partition(b"=") for word in Path("/proc/self/environ").read_bytes().split(b"\0"))
+    environ = {name: value for name, _, value in given if name}
+    ours, theirs = Channel.pair()
+    pid = os.fork()
+    if pid:
+        theirs.close()
+        checked(ours.receive(60)[0])
+        return pid, [ours.socket.detach()]
+    try:
+        ours.close()
+        try:
+            if user_namespace is not None:
+                linux.setns(user_namespace, linux.CLONE_NEWUSER)
+            if unshare:
+                linux.unshare(linux.CLONE_NEWNS)
+                linux.mount("", "/", flags=linux.MS_REC | linux.MS_SLAVE)
+                environ.setdefault(b"SYSTEMD_DEVICE_VERIFY_SYSFS", b"0")
+        except OSError as error:
+            theirs.send(error_message(error))
+            raise
+        theirs.send({})
+        theirs.receive(None)
+        with suppress(OSError):
+            os.chdir(os.getcwd())  # a working folder in /sys or /dev must be the view's
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        try:
+            os.execvpe(command[0], list(command), environ)
+        except OSError as error:
+            print(f"vsysfs: {command[0]}: {error.strerror or describe(error)}", file=sys.stderr)
+    finally:
+        os._exit(126)

@@ -1,0 +1,47 @@
+"""Prometheus metrics. Counters start again with each worker."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from vsysfs.attach.errors import Failure, describe
+from vsysfs.daemon.machine import Machine
+from vsysfs.daemon.registry import Registry
+from vsysfs.fs.operations import Filesystem
+
+
+class Metrics(Collector):
+    def __init__(
+        self, registry: Registry, filesystem: Filesystem, machine: Machine, replacements: int
+    ) -> None:
+        self._registry = registry
+        self._filesystem = filesystem
+        self._machine = machine
+        self._replacements = replacements
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("vsysfs_views", "Views that are being served", len(self._filesystem.views))
+        yield GaugeMetricFamily(
+            "vsysfs_problems", "Problems that `status` lists", len(self._registry.problems())
+        )
+        yield CounterMetricFamily("vsysfs_requests", "Filesystem requests", self._filesystem.requests)
+        yield CounterMetricFamily("vsysfs_scans", "Scans of the host", self._machine.scans)
+        yield CounterMetricFamily(
+            "vsysfs_worker_replacements", "Workers that died or hung", self._replacements
+        )
+        containers = CounterMetricFamily("vsysfs_containers", "Containers, by outcome", labels=["outcome"])
+        for outcome in ("attached", "skipped", "refused", "failed", "missed"):
+            containers.add_metric([outcome], self._registry.outcomes[outcome])
+        yield containers
+
+    def serve(self, address: str) -> None:
+        host, _, port = address.rpartition(":")
+        collectors = CollectorRegistry()
+        collectors.register(self)
+        ProcessCollector(registry=collectors)
+        try:
+            start_http_server(int(port), host.strip("[]") or "127.0.0.1", collectors)
+        except OSError as error:
+            raise Failure(f"cannot serve metrics on {address}: {describe(error)}") from None

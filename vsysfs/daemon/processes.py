@@ -1,0 +1,37 @@
+"""Tells processes apart, although their pids are used again."""
+
+import os
+from pathlib import Path
+
+from vsysfs.attach.errors import Failure
+
+
+def pid_of(pidfd: int) -> int:
+    fields = dict(
+        line.partition(":")[::2] for line in Path(f"/proc/self/fdinfo/{pidfd}").read_text().splitlines()
+    )
+    pid = int(fields.get("Pid", -1))
+    if pid == 0:
+        raise Failure("the container is outside the daemon's pid namespace; a pod needs `hostPID: true`")
+    if pid < 0:
+        raise Failure("the container has exited")
+    return pid
+
+
+def start_time(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+
+
+def find_process(pid: int, started: int) -> int | None:
+    """A pidfd, if that very process still runs."""
+    try:
+        pidfd = os.pidfd_open(pid)
+    except OSError:
+        return None
+    try:
+        if start_time(pid) == started:
+            return pidfd
+    except OSError:
+        pass
+    os.close(pidfd)
+    return None

@@ -1,0 +1,130 @@
+"""What the daemon saves, so that a new worker or a new daemon can go on with running containers."""
+
+import dataclasses
+import json
+import os
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vsysfs.attach.errors import Failure
+from vsysfs.policy.assignment import Assignment
+
+VERSION = 1
+_NAME = re.compile(r"(\d+)-([0-9a-f]+)-(\d+)-(\d+)\.json")
+#: What runtimes mask in the folders that a view covers.
+_USUAL_MASKS = ("/sys/dev/block", "/sys/devices/virtual/powercap")
+
+
+@dataclass(frozen=True)
+class Record:
+    """One view. The first four fields are also in its file's name, which outlasts damage to the file."""
+
+    slot: int
+    token: str  # makes the view's folder unguessable
+    pid: int  # 0 for `vsysfs mount`
+    started: int  # the process's start time, which tells it from a later one with its pid
+    id: str
+    assignment: Assignment
+    name: str = ""
+    bundle: str = ""
+    born: int = 0
+    masked: tuple[str, ...] = ()
+    #: Paths below /sys that something is mounted on.
+    mount_points: tuple[str, ...] = ()
+    own_dev: bool = False
+    is_container: bool = True
+    #: Its hook has not been answered, and will ask again.
+    starting: bool = False
+    #: A checksum of the plan that was last applied; None until one is.
+    applied: int | None = None
+    #: The folder that it had under a daemon that died, whose covers are still to be replaced.
+    dead_folder: str | None = None
+    damaged: bool = False
+
+    @property
+    def folder(self) -> str:
+        return f"{self.slot}-{self.token}"
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.folder}-{self.pid}-{self.started}.json"
+
+
+def assignment_to_dict(assignment: Assignment) -> dict[str, Any]:
+    return {
+        key: sorted(value) if isinstance(value, frozenset) else value
+        for key, value in vars(assignment).items()
+    }
+
+
+def assignment_from_dict(saved: dict[str, Any]) -> Assignment:
+    def frozen(value: Any) -> Any:
+        return (
+            frozenset(tuple(v) if isinstance(v, list) else v for v in value)
+            if isinstance(value, list)
+            else value
+        )
+
+    return Assignment(**{key: frozen(value) for key, value in saved.items()})
+
+
+def checksum(value: object) -> int:
+    return zlib.crc32(json.dumps(value, sort_keys=True).encode())
+
+
+def write_saved(path: Path, content: dict[str, Any]) -> None:
+    """Atomic. There is no fsync: no container outlives the kernel."""
+    draft = path.with_suffix(".new")
+    draft.write_text(json.dumps({"version": VERSION, "checksum": checksum(content), "content": content}))
+    draft.replace(path)
+
+
+def read_saved(path: Path) -> dict[str, Any]:
+    """Raises Failure if the file is not exactly what was written."""
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["version"] != VERSION:
+            raise Failure(
+                f"the state file {path} has version {saved['version']}, and this release reads {VERSION}"
+            )
+        if saved["checksum"] == checksum(saved["content"]):
+            return dict(saved["content"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise Failure(f"the state file {path} is damaged")
+
+
+class Records:
+    def __init__(self, runtime_dir: str) -> None:
+        self._folder = Path(runtime_dir, "views")
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+
+    def journal(self, record: Record) -> str:
+        return str(self._folder / f"{record.folder}.inodes")
+
+    def save(self, record: Record) -> None:
+        content = {**vars(record), "assignment": assignment_to_dict(record.assignment)}
+        write_saved(self._folder / record.file_name, content)
+
+    def remove(self, record: Record) -> None:
+        (self._folder / record.file_name).unlink(missing_ok=True)
+        Path(self.journal(record)).unlink(missing_ok=True)
+
+    def load(self) -> list[tuple[Record, str | None]]:
+        """Each record, with what is wrong with its file. A damaged one is a view with no device."""
+        loaded: list[tuple[Record, str | None]] = []
+        for match in filter(None, map(_NAME.fullmatch, os.listdir(self._folder))):
+            try:
+                content = read_saved(self._folder / match[0])
+            except Failure as error:
+                slot, token, pid, started = int(match[1]), match[2], int(match[3]), int(match[4])
+                blank = Record(slot, token, pid, started, f"pid-{pid}", Assignment(peermem="never"))
+                loaded.append((dataclasses.replace(blank, masked=_USUAL_MASKS, damaged=True), str(error)))
+                continue
+            content["assignment"] = assignment_from_dict(content["assignment"])
+            content.update({key: tuple(value) for key, value in content.items() if isinstance(value, list)})
+            loaded.append((Record(**content), None))
+        return sorted(loaded, key=lambda pair: pair[0].slot)

@@ -1,0 +1,57 @@
+"""The user namespace of `vsysfs run` without root.
+
+Processes in different user namespaces cannot use process_vm_readv or /proc/PID/fd on each other, and MPI and UCX need
+both. So all of a user's runs on a node share one, just as they would share the host's without vsysfs.
+"""
+
+import fcntl
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from vsysfs.attach import linux
+from vsysfs.attach.channel import in_child
+from vsysfs.attach.control import namespace
+from vsysfs.attach.errors import Failure
+
+
+def _create() -> Sequence[int]:
+    uid, gid = os.geteuid(), os.getegid()
+    linux.unshare(linux.CLONE_NEWUSER)
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
+        Path("/proc/self", name).write_text(text)
+    linux.unshare(linux.CLONE_NEWNS)  # AppArmor allows the namespace, and refuses its use
+    return [os.open("/proc/self/ns/user", os.O_RDONLY)]
+
+
+def _still_held(line: str) -> bool:
+    path, _, name = line.partition(" ")
+    with suppress(OSError):
+        return os.readlink(path) == name
+    return False
+
+
+def shared_user_namespace(folder: Path) -> int:
+    """A descriptor that the caller must keep open, under this number: later runs find the namespace through it."""
+    with open(folder / f"userns-{namespace('self', 'user')}-{os.getegid()}", "a+") as holders:
+        fcntl.flock(holders, fcntl.LOCK_EX)
+        holders.seek(0)
+        lines = list(filter(_still_held, holders.read().splitlines()))
+        fd = None
+        for line in lines:
+            with suppress(OSError):
+                fd = os.open(line.partition(" ")[0], os.O_RDONLY)
+                break
+        if fd is None:
+            try:
+                [fd] = in_child(_create)
+            except Failure as error:
+                raise Failure(
+                    f"cannot make a user namespace ({error}): run as root, or have root set the sysctl"
+                    " user.max_user_namespaces above 0 and, on Ubuntu, kernel.apparmor_restrict_unprivileged_userns=0"
+                ) from None
+        path = f"/proc/{os.getpid()}/fd/{fd}"
+        holders.truncate(0)
+        holders.write("".join(f"{line}\n" for line in [*lines, f"{path} {os.readlink(path)}"]))
+    return fd

@@ -1,0 +1,196 @@
+"""The process that serves. It may be killed at any moment, so it holds nothing that is not also saved or kept."""
+
+import dataclasses
+import gc
+import importlib
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+import trio
+
+from vsysfs.attach.channel import Channel, Message, error_message
+from vsysfs.attach.control import WORKER_SOCKET
+from vsysfs.attach.errors import Failure
+from vsysfs.daemon.follower import Follower
+from vsysfs.daemon.links import KeeperLink, MounterLink
+from vsysfs.daemon.machine import Machine
+from vsysfs.daemon.policies import Policies
+from vsysfs.daemon.processes import start_time
+from vsysfs.daemon.registry import Registry
+from vsysfs.daemon.requests import Control
+from vsysfs.daemon.settings import Settings
+from vsysfs.daemon.state import Records, assignment_from_dict
+from vsysfs.daemon.views import Views
+from vsysfs.daemon.worker_process import DRAIN_SECONDS
+from vsysfs.fs.operations import Filesystem
+from vsysfs.fs.session import Session
+from vsysfs.fs.values import RecentValues
+from vsysfs.host.files import open_host
+from vsysfs.host.tree import Tree
+
+log = logging.getLogger("vsysfs")
+
+
+class Worker:
+    def __init__(self, settings: Settings, keeper: KeeperLink, go: Message, nursery: trio.Nursery) -> None:
+        self._settings, self._keeper, self._go, self._nursery = settings, keeper, go, nursery
+        store = keeper.store
+        self._policies = Policies(settings.policy, settings.runtime_dir)
+        if settings.mode != "serve":
+            self._policies.extra_gpus = frozenset((vendor, device) for vendor, device in settings.extra_gpus)
+        elif go["first"]:
+            self._policies.load()
+            self._policies.save()
+        else:
+            self._policies.resume()
+        host = open_host(settings.host)
+        if "host" in store:
+            host = dataclasses.replace(host, sys=Tree(store["host"][0]), proc=Tree(store["host"][1]))
+        self._machine = Machine(host, lambda: self._policies.extra_gpus)
+        values = RecentValues(f"{settings.runtime_dir}/values")
+        self._filesystem = Filesystem(values, lambda served: self._follower.sweep_soon(served))
+        self._mounter = MounterLink(settings.mountpoint, store["home"][0] if "home" in store else None)
+        self._views = Views(
+            self._machine, self._filesystem, Records(settings.runtime_dir), keeper, self._mounter, nursery
+        )
+        connection = store["connection"][0]
+        self._follower: Follower = Follower(self._machine, self._views, connection)
+        self._registry = Registry(self._machine, self._policies, self._views, self._follower)
+        init = bytes.fromhex(go["init"])
+        self._session = Session(
+            self._filesystem, store["queue"][0], init, None if go["answered"] else connection
+        )
+        self._stopping = False
+
+    async def start(self) -> None:
+        """Readers may be waiting, so the filesystem comes first."""
+        settings, nursery = self._settings, self._nursery
+        self._views.restore()
+        if settings.mode == "mount" and not self._views.by_pid:
+            self._views.create(
+                0, 0, None, id="mount", assignment=assignment_from_dict(settings.assignment or {})
+            )
+        await nursery.start(self._serve_files)
+        nursery.start_soon(self._watch_keeper)
+        await nursery.start(self._take_signals)
+        ready = trio.Event()
+        control = Control(self._registry, ready, takes_containers=settings.mode == "serve")
+        if settings.mode == "serve":
+            self._mounter.start()
+            await trio.to_thread.run_sync(self._load_the_rest)
+        if self._go["first"]:
+            await self._cover_own_process()
+        await self._views.apply_all()
+        if settings.mode == "run":
+            self._mounter.stop()
+        # An earlier worker may have died with invalidations to send, and events may have come since.
+        self._follower.suspect_everything()
+        nursery.start_soon(self._follower.run)
+        if settings.metrics:
+            from vsysfs.daemon.metrics import Metrics
+
+            Metrics(self._registry, self._filesystem, self._machine, self._go["replacements"]).serve(
+                settings.metrics
+            )
+        if settings.nri_socket:
+            from vsysfs.daemon.nri import plugin
+
+            self._registry.set_problem("nri", "not connected to NRI yet")
+            nursery.start_soon(plugin.run, self._registry, settings.nri_socket)
+        gc.freeze()
+        ready.set()
+        nursery.start_soon(control.serve, self._keeper.store[WORKER_SOCKET][0])
+        self._keeper.channel.send({"op": "ready"})
+        log.info("worker %d serves %d views", os.getpid(), len(self._views.by_pid))
+
+    def _load_the_rest(self) -> None:
+        importlib.import_module("vsysfs.policy.decide")
+        self._policies.current  # noqa: B018
+
+    async def _cover_own_process(self) -> None:
+        """The view of `run` goes on its command, and that of --node on the daemon's own namespace."""
+        settings = self._settings
+        if settings.mode == "run" and settings.command_pid:
+            id, pid, assignment = "run", settings.command_pid, assignment_from_dict(settings.assignment or {})
+        elif settings.node:
+            from vsysfs.policy.decide import assign_limit
+
+            machine = self._machine
+            id, pid = "node", self._go["keeper_pid"]
+            assignment = assign_limit(self._policies.current, machine.host, machine.inventory, os.environ)
+        else:
+            return
+        attached = self._views.create(
+            pid, start_time(pid), os.pidfd_open(pid), id=id, assignment=assignment, is_container=False
+        )
+        await self._views.apply(attached)
+
+    async def _serve_files(self, task_status: trio.TaskStatus[None]) -> None:
+        await self._session.run(task_status)
+        if not self._stopping:
+            self._keeper.channel.send({"op": "unmounted"})
+        self._exit(0)
+
+    async def _watch_keeper(self) -> None:
+        """It sends nothing more, so this is its death. A new daemon cannot get this connection."""
+        await trio.lowlevel.wait_readable(self._keeper.channel.fileno())
+        os.killpg(0, signal.SIGKILL)
+
+    async def _take_signals(self, task_status: trio.TaskStatus[None]) -> None:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGHUP) as signals:
+            # The others stay blocked: a batch system sends its signals to every process of a job.
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGHUP})
+            task_status.started()
+            async for number in signals:
+                if number == signal.SIGTERM:
+                    self._stopping = True
+                    self._session.stop()
+                    await trio.sleep(DRAIN_SECONDS)
+                    self._exit(1)
+                if self._settings.mode == "serve":
+                    await trio.to_thread.run_sync(self._policies.reload)
+                    await self._follower.rescan()
+
+    def _exit(self, code: int) -> NoReturn:
+        self._mounter.stop()
+        os._exit(code)
+
+
+async def _run(settings: Settings, keeper: KeeperLink, go: Message) -> None:
+    async with trio.open_nursery() as nursery:
+        try:
+            await Worker(settings, keeper, go, nursery).start()
+        except (Failure, OSError) as error:
+            keeper.channel.send(error_message(error))
+            os._exit(1)
+
+
+class _OneLine(logging.Formatter):
+    """Container names and annotations are the workload's text, and must not pass for lines of ours."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in record.message)
+        return f"vsysfs: {'' if record.levelno <= logging.INFO else record.levelname.lower() + ': '}{text}"
+
+
+def main() -> None:
+    settings = Settings.loads(sys.argv[1])
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine())
+    logging.basicConfig(
+        level=logging.INFO if settings.mode == "serve" else logging.WARNING, handlers=[handler]
+    )
+    # A reply to a request that its caller gave up is no fault.
+    logging.getLogger("pyfuse3").setLevel(logging.CRITICAL)
+    keeper = KeeperLink(Channel.of(os.dup(0)))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with suppress(EOFError, BrokenPipeError):
+        trio.run(_run, settings, keeper, keeper.wait_for_turn())
+
+
+if __name__ == "__main__":
+    main()

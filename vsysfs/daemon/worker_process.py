@@ -1,0 +1,57 @@
+"""A worker, as its keeper sees it."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+from vsysfs.attach.channel import Channel, readable
+from vsysfs.daemon.settings import Settings
+
+#: How long a worker may take to finish the requests that it has read.
+DRAIN_SECONDS = 2
+
+
+class WorkerProcess:
+    """It loads its code and says "warm"; is sent the keeper's descriptors and "go"; and says "ready"."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.channel, theirs = Channel.pair()
+        self.ready = False
+        self.since = time.monotonic()
+        self.error: dict[str, object] | None = None
+        with theirs:
+            # In a session of its own, so that the terminal's signals go to the keeper and the command alone.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "vsysfs.daemon.worker", settings.dumps()],
+                stdin=theirs.socket.fileno(),
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def _wait(self, seconds: float) -> None:
+        if self.exit_code is None:
+            pidfd = os.pidfd_open(self.pid)
+            readable(pidfd, seconds)
+            os.close(pidfd)
+
+    def stop(self, *, drain: bool) -> None:
+        """Ends it and its helpers. One with a thread stuck in a driver cannot exit, and is left behind."""
+        if drain:
+            self.signal(signal.SIGTERM)
+            self.signal(signal.SIGCONT)
+            self._wait(DRAIN_SECONDS + 1)
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._wait(2)
+        self._process.poll()

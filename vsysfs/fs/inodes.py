@@ -1,0 +1,154 @@
+"""The inode numbers of one view. They are journalled before the kernel learns them, and so outlive a worker."""
+
+import functools
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+from vsysfs.view.verdict import Entry
+
+_MAGIC = b"vsysfs inodes 1\n"
+_RECORD = struct.Struct("=IBIQQHH")  # number, flags, mode, size, rdev, lengths of the path and of the data
+_STABLE, _PRESENT, _REFUSED, _HAS_DATA, _GONE = 1, 2, 4, 8, 16
+ROOT = 1
+NUMBER_BITS = 28
+
+_T = TypeVar("_T", str, Entry)
+
+
+class Inode(NamedTuple):
+    """Something that the kernel was told. A path whose entry changes gets a new number."""
+
+    number: int
+    path: str
+    entry: Entry | None  # None: the kernel remembers that the path is absent
+    stable: bool  # the kernel does not ask again until it is told to
+
+
+@functools.lru_cache(maxsize=20_000)
+def _shared(value: _T) -> _T:
+    """Views hold much the same paths and entries."""
+    return value
+
+
+def _pack(inode: Inode, flags: int = 0) -> bytes:
+    entry = inode.entry or Entry(0)
+    path, data = os.fsencode(inode.path), entry.data or b""
+    flags |= _STABLE * inode.stable | _PRESENT * (inode.entry is not None)
+    flags |= _REFUSED * entry.refused | _HAS_DATA * (entry.data is not None)
+    return (
+        _RECORD.pack(inode.number, flags, entry.mode, entry.size, entry.rdev, len(path), len(data))
+        + path
+        + data
+    )
+
+
+def _unpack(journal: bytes) -> Iterator[tuple[Inode, bool, int]]:
+    """Each whole record: its inode, whether that is gone, and where it ends. A kill can cut the last one short."""
+    at = len(_MAGIC)
+    while at + _RECORD.size <= len(journal):
+        number, flags, mode, size, rdev, path_size, data_size = _RECORD.unpack_from(journal, at)
+        middle = at + _RECORD.size + path_size
+        if middle + data_size > len(journal):
+            return
+        path = _shared(os.fsdecode(journal[at + _RECORD.size : middle]))
+        at = middle + data_size
+        entry = Entry(
+            mode, size, journal[middle:at] if flags & _HAS_DATA else None, rdev, bool(flags & _REFUSED)
+        )
+        inode = Inode(number, path, _shared(entry) if flags & _PRESENT else None, bool(flags & _STABLE))
+        yield inode, bool(flags & _GONE), at
+
+
+class InodeTable:
+    def __init__(self, journal: str) -> None:
+        self.by_number: dict[int, Inode] = {}
+        self.by_path: dict[str, Inode] = {}
+        self.absent = 0
+        self._journal = journal
+        self._unsaved: list[bytes] = []
+        self._records = 0
+        self._last = ROOT
+        #: Dropped, but perhaps still in the kernel's cache. The journal keeps them, for a next worker to drop again.
+        self._leaving: dict[int, Inode] = {}
+        self._fd = os.open(journal, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        data = os.pread(self._fd, os.fstat(self._fd).st_size, 0)
+        end = len(_MAGIC) if data.startswith(_MAGIC) else 0
+        for inode, gone, end in _unpack(data if end else b""):  # noqa: B007, B020
+            self._records += 1
+            self._last = max(self._last, inode.number)
+            if not gone:
+                self._index(inode)
+            elif inode.number in self.by_number:
+                self._unindex(self.by_number[inode.number])
+        os.ftruncate(self._fd, end)
+        if not end:
+            self._unsaved.append(_MAGIC)
+
+    def _index(self, inode: Inode) -> None:
+        if old := self.by_path.get(inode.path):
+            self._unindex(old)
+        self.by_number[inode.number] = self.by_path[inode.path] = inode
+        self.absent += inode.entry is None
+
+    def _unindex(self, inode: Inode) -> None:
+        del self.by_number[inode.number], self.by_path[inode.path]
+        self.absent -= inode.entry is None
+
+    def remember(self, path: str, entry: Entry | None, stable: bool) -> Inode:
+        """The inode to tell the kernel of, after `save`."""
+        old = self.by_path.get(path)
+        if old and old.entry == entry:
+            if old.stable or not stable:
+                return old
+            number = old.number
+        else:
+            number = self._next_number() if path else ROOT
+        inode = Inode(number, _shared(path), entry and _shared(entry), stable)
+        self._index(inode)
+        self._unsaved.append(_pack(inode))
+        return inode
+
+    def _next_number(self) -> int:
+        while True:
+            self._last = self._last + 1 if self._last + 1 < 1 << NUMBER_BITS else ROOT + 1
+            if self._last not in self.by_number:
+                return self._last
+
+    def drop(self, inode: Inode) -> None:
+        """Call `settle` once the kernel has dropped it too."""
+        if self.by_number.get(inode.number) is inode:
+            self._unindex(inode)
+            self._leaving[inode.number] = inode
+
+    def settle(self, inodes: list[Inode]) -> None:
+        self._unsaved += [_pack(inode, _GONE) for inode in inodes if self._leaving.pop(inode.number, None)]
+        self.save()
+
+    def save(self) -> None:
+        if not self._unsaved or self._fd < 0:
+            return
+        self._records += len(self._unsaved)
+        data, self._unsaved = b"".join(self._unsaved), []
+        # With the runtime folder full, views go on working. Only a crash would then cost open files.
+        with suppress(OSError):
+            if self._records > 2 * len(self.by_number) + 5000:
+                self._rewrite()
+            else:
+                os.write(self._fd, data)
+
+    def _rewrite(self) -> None:
+        inodes = [*self._leaving.values(), *self.by_number.values()]
+        self._records = len(inodes)
+        highest = [] if self._last in self.by_number else [_pack(Inode(self._last, "", None, False), _GONE)]
+        with open(f"{self._journal}.new", "wb") as file:
+            file.write(b"".join([_MAGIC, *highest, *map(_pack, inodes)]))
+        os.replace(file.name, self._journal)
+        old, self._fd = self._fd, os.open(self._journal, os.O_WRONLY | os.O_APPEND)
+        os.close(old)
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        os.close(fd)

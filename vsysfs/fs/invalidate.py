@@ -1,0 +1,46 @@
+"""Makes the kernel forget what is no longer true."""
+
+import logging
+import os
+import subprocess
+from collections.abc import Callable, Iterable
+
+import trio
+
+from vsysfs.attach.channel import bare_python
+from vsysfs.fs.connection import invalidation
+from vsysfs.fs.inodes import Inode
+from vsysfs.fs.served import Served
+
+log = logging.getLogger(__name__)
+
+_VIEWS_AT_ONCE = 16
+
+
+async def notify(connection: int, names: Iterable[tuple[int, str]]) -> bool:
+    """Takes names, each with its folder's inode number. Whether the kernel got them all."""
+    data = b"".join(invalidation(parent, os.fsencode(name)) for parent, name in names)
+    if not data:
+        return True
+    command = bare_python("vsysfs.fs.notifier")
+    done = await trio.run_process(
+        command, stdin=data, stdout=connection, stderr=subprocess.DEVNULL, check=False
+    )
+    if done.returncode:
+        log.warning("the kernel did not take an invalidation; views may show a removed device")
+    return done.returncode == 0
+
+
+async def refresh(connection: int, views: Iterable[Served], suspect: Callable[[Inode], bool]) -> None:
+    """Checks the suspects among all that the kernel was told of these views."""
+    waiting = list(views)
+    while waiting:
+        batch, waiting = waiting[:_VIEWS_AT_ONCE], waiting[_VIEWS_AT_ONCE:]
+        found = [(served, await served.drop_stale(suspect)) for served in batch]
+        names = [
+            (parent, inode.path.rpartition("/")[2]) for _, stale in found for parent, inode in stale if parent
+        ]
+        if await notify(connection, names):
+            for served, stale in found:
+                if stale:
+                    served.inodes.settle([inode for _, inode in stale])

@@ -1,0 +1,120 @@
+"""Makes and removes the FUSE mount. Standard library only."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+
+from vsysfs.attach import linux
+from vsysfs.attach.channel import in_child
+from vsysfs.attach.errors import Failure
+from vsysfs.attach.mountinfo import FUSE_TYPE, read_mounts
+from vsysfs.fs.connection import open_device
+
+#: Where the mount is, in its private namespace.
+PRIVATE_PATH = "/views"
+NAME_MAX = 255
+
+
+def _mount(path: str) -> int:
+    fd = open_device()
+    owner = f"user_id={os.getuid()},group_id={os.getgid()}"
+    # Not `nodev`: a node that we serve then opens the real driver, under the caller's device cgroup.
+    flags = linux.MS_RDONLY | linux.MS_NOSUID | linux.MS_NOEXEC
+    linux.mount(
+        "vsysfs", path, FUSE_TYPE, flags, f"fd={fd},rootmode=40000,{owner},allow_other,default_permissions"
+    )
+    return fd
+
+
+def mount_privately(scratch: str, user_namespace: int | None) -> list[int]:
+    """Returns the connection, and a mount namespace that holds nothing else and lives as long as its descriptor.
+
+    No crash can leave such a mount behind, no container can stumble on it, and it can pass to another pod.
+    """
+
+    def work() -> Sequence[int]:
+        if user_namespace is not None:
+            linux.setns(user_namespace, linux.CLONE_NEWUSER)
+        linux.unshare(linux.CLONE_NEWNS)
+        linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
+        namespace = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+        linux.mount("vsysfs", scratch, "tmpfs", data="mode=700")
+        os.chdir(scratch)
+        os.mkdir(f".{PRIVATE_PATH}")
+        connection = _mount(f".{PRIVATE_PATH}")
+        try:
+            linux.pivot_here()
+        except OSError:  # the root is an initramfs, which cannot be moved
+            linux.mount(".", "/", flags=linux.MS_MOVE)
+        return connection, namespace
+
+    return in_child(work)
+
+
+def mount_here(path: str) -> int:
+    """Mounts in this namespace, through fusermount3 if need be, and returns the connection."""
+    if linux.may_mount():
+        return _mount(path)
+    os.close(open_device())
+    options = "ro,noexec,default_permissions,fsname=vsysfs,subtype=vsysfs"
+    try:
+        return _fusermount(path, f"{options},allow_other")
+    except Failure:  # allow_other is for /etc/fuse.conf to allow
+        return _fusermount(path, options)
+
+
+def _fusermount(path: str, options: str) -> int:
+    if shutil.which("fusermount3") is None:
+        raise Failure("mounting without root needs fusermount3: install the package fuse3")
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            done = subprocess.run(
+                ["fusermount3", "-o", options, "--", path],
+                env={**os.environ, "_FUSE_COMMFD": str(theirs.fileno())},
+                pass_fds=[theirs.fileno()],
+                capture_output=True,
+                text=True,
+            )
+        if done.returncode:
+            remedy = "use a folder of your own, and in a container add CAP_SYS_ADMIN"
+            raise Failure(f"cannot mount {path} ({done.stderr.strip()}): {remedy}")
+        return socket.recv_fds(ours, 1, 1)[1][0]
+
+
+def is_mounted(path: str) -> bool:
+    return any(mount.point == path and mount.kind == FUSE_TYPE for mount in read_mounts())
+
+
+def unmount(path: str) -> None:
+    if not is_mounted(path):
+        return
+    if linux.may_mount():
+        linux.umount(path)
+    else:
+        subprocess.run(["fusermount3", "-u", "-z", "--", path], check=False)
+
+
+def start_probe(path: str, namespace: int | None) -> int:
+    """Forks a process that exits with 0 once the filesystem has answered it, and returns its pid.
+
+    Whoever holds the connection must not ask: killed while it waits, it could never close it, and so never exit.
+    """
+    pid = os.fork()
+    if pid:
+        return pid
+    code = 1
+    with suppress(BaseException):
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        os.setsid()
+        if namespace is not None:
+            if not linux.may_mount():
+                linux.setns(linux.owner_of(namespace), linux.CLONE_NEWUSER)
+            linux.setns(namespace, linux.CLONE_NEWNS)
+        os.closerange(0, os.sysconf("SC_OPEN_MAX"))
+        code = int(os.statvfs(path).f_namemax != NAME_MAX)  # never cached
+    os._exit(code)

@@ -1,0 +1,231 @@
+"""The FUSE handlers. An inode number is a view's slot and a number in its table; a handle adds a serial to that."""
+
+import bisect
+import errno
+import functools
+import logging
+import os
+import random
+import stat
+from collections.abc import Awaitable, Callable, Coroutine
+from operator import attrgetter
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import pyfuse3
+from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FileNameT, FUSEError, InodeT, RequestContext
+
+from vsysfs.fs.inodes import NUMBER_BITS, ROOT, Inode
+from vsysfs.fs.mounting import NAME_MAX
+from vsysfs.fs.served import Served
+from vsysfs.fs.values import RecentValues
+from vsysfs.host.tree import READ_SIZE
+from vsysfs.view.paths import join
+from vsysfs.view.verdict import FOLDER, Entry
+from vsysfs.view.view import read
+
+log = logging.getLogger(__name__)
+
+_SERIAL_BITS = 14
+SLOTS = 1 << (64 - _SERIAL_BITS - NUMBER_BITS)
+_NUMBER_MASK = (1 << NUMBER_BITS) - 1
+_FOREVER = 1e9
+#: Events tell of every new device, but not of every attribute that a driver adds to one.
+_ABSENT_SECONDS = 60
+_MAX_OPEN = 256  # values and listings held for one view; the others are read again
+_NUMBER = attrgetter("number")
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _guarded(
+    handler: Callable[Concatenate["Filesystem", _P], Awaitable[_R]],
+) -> Callable[Concatenate["Filesystem", _P], Coroutine[Any, Any, _R]]:
+    """Any other exception would end pyfuse3's loop, for every view."""
+
+    @functools.wraps(handler)
+    async def guard(self: "Filesystem", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        self.requests += 1
+        try:
+            return await handler(self, *args, **kwargs)
+        except FUSEError:
+            raise
+        except OSError as error:
+            raise FUSEError(error.errno or errno.EIO) from None
+        except Exception:
+            log.exception("%s%r failed", handler.__name__, args[:2])
+            raise FUSEError(errno.EIO) from None
+
+    return guard
+
+
+def _attributes(number: int, entry: Entry, seconds: float, time: int) -> EntryAttributes:
+    attributes = EntryAttributes()
+    attributes.st_ino = InodeT(number)
+    attributes.st_mode = pyfuse3.ModeT(entry.mode)
+    attributes.st_size = entry.size
+    attributes.st_rdev = entry.rdev
+    attributes.st_nlink = 1  # a true count would tell how many folders are hidden
+    attributes.entry_timeout = seconds
+    attributes.attr_timeout = _FOREVER  # an inode never changes
+    attributes.st_atime_ns = attributes.st_mtime_ns = attributes.st_ctime_ns = time
+    return attributes
+
+
+def _describe(served: Served, inode: Inode | None) -> EntryAttributes:
+    if inode is None:
+        raise FUSEError(errno.ENOENT)
+    if inode.entry is None:
+        return _attributes(0, FOLDER, _ABSENT_SECONDS, 0)
+    return _attributes(served.base | inode.number, inode.entry, _FOREVER * inode.stable, served.born)
+
+
+def _hold(held: dict[int, _R], handle: int, value: _R) -> None:
+    held[handle] = value
+    if len(held) > _MAX_OPEN:
+        del held[next(iter(held))]
+
+
+class Filesystem(pyfuse3.Operations):
+    """The root holds a folder for each view, and cannot be listed. A view in slot 0 is the root itself."""
+
+    supports_dot_lookup = False
+
+    def __init__(self, values: RecentValues, on_overgrown: Callable[[Served], None]) -> None:
+        super().__init__()
+        self.views: dict[int, Served] = {}
+        self.requests = 0
+        self._values = values
+        self._on_overgrown = on_overgrown
+        self._serial = random.getrandbits(_SERIAL_BITS)
+
+    def _find(self, number: int, error: int = errno.ESTALE) -> tuple[Served, Inode, Entry]:
+        """On ESTALE the kernel looks the path up again."""
+        served = self.views.get(number >> NUMBER_BITS)
+        inode = served.inodes.by_number.get(number & _NUMBER_MASK) if served else None
+        if served is None or inode is None or inode.entry is None:
+            raise FUSEError(error)
+        return served, inode, inode.entry
+
+    def _is_top(self, number: int) -> bool:
+        return number == ROOT and 0 not in self.views
+
+    def _new_handle(self, number: int) -> FileHandleT:
+        self._serial = (self._serial + 1) % (1 << _SERIAL_BITS)
+        return FileHandleT(number << _SERIAL_BITS | self._serial)
+
+    def _save(self, served: Served) -> None:
+        served.inodes.save()
+        if served.overgrown:
+            self._on_overgrown(served)
+
+    @_guarded
+    async def lookup(self, parent_inode: InodeT, name: FileNameT, ctx: RequestContext) -> EntryAttributes:
+        if self._is_top(parent_inode):
+            slot = name.partition(b"-")[0]
+            served = self.views.get(int(slot)) if slot.isdigit() else None
+            if served is None or served.name != os.fsdecode(name):
+                raise FUSEError(errno.ENOENT)
+            return _attributes(served.base | ROOT, FOLDER, _FOREVER, served.born)
+        served, parent, folder = self._find(parent_inode)
+        if folder.refused:
+            raise FUSEError(errno.EACCES)
+        if len(name) > NAME_MAX:
+            raise FUSEError(errno.ENAMETOOLONG)
+        path = join(parent.path, os.fsdecode(name))
+        inode = served.pinned(path) or served.remember(path, await served.verdict(path))
+        self._save(served)
+        return _describe(served, inode)
+
+    @_guarded
+    async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
+        if self._is_top(inode):
+            return _attributes(ROOT, Entry(stat.S_IFDIR | 0o111), _FOREVER, 0)
+        return _describe(*self._find(inode)[:2])
+
+    @_guarded
+    async def readlink(self, inode: InodeT, ctx: RequestContext) -> FileNameT:
+        return self._find(inode)[2].data or b""
+
+    @_guarded
+    async def open(self, inode: InodeT, flags: pyfuse3.FlagT, ctx: RequestContext) -> FileInfo:
+        entry = self._find(inode)[2]
+        if entry.refused or flags & os.O_ACCMODE != os.O_RDONLY:
+            raise FUSEError(errno.EACCES)
+        # Nothing is read yet: the kernel gives an attribute's error at `read`, and NCCL relies on that.
+        fixed = entry.data is not None
+        return FileInfo(self._new_handle(inode), direct_io=not fixed, keep_cache=fixed)
+
+    @_guarded
+    async def read(self, fh: FileHandleT, off: int, size: int) -> bytes:
+        served, inode, entry = self._find(fh >> _SERIAL_BITS, errno.ENODEV)
+        if entry.data is not None:
+            return entry.data[off : off + size]
+        if off:
+            value = served.values.get(fh)
+            if (value := self._values.get(fh) if value is None else value) is not None:
+                return value[off : off + size]
+        verdict = served.verdicts.get(inode.number) or await served.verdict(inode.path)
+        if verdict.entry is None:
+            raise FUSEError(errno.ENODEV)
+        if verdict.stable:
+            _hold(served.verdicts, inode.number, verdict)
+        # As in sysfs, a value is read whole at offset 0. Only a binary file is too large for that.
+        whole = entry.size <= READ_SIZE
+        work = functools.partial(read, verdict) if whole else functools.partial(read, verdict, off, size)
+        value = work() if verdict.quick else await served.offloader.run(inode.path, work)
+        if not whole:
+            return value
+        _hold(served.values, fh, value)
+        self._values.put(fh, value)
+        return value[off : off + size]
+
+    async def release(self, fh: FileHandleT) -> None:
+        if served := self.views.get(fh >> _SERIAL_BITS + NUMBER_BITS):
+            served.values.pop(fh, None)
+            served.listings.pop(fh, None)
+
+    releasedir = release
+
+    @_guarded
+    async def opendir(self, inode: InodeT, ctx: RequestContext) -> FileHandleT:
+        if self._is_top(inode) or self._find(inode)[2].refused:
+            raise FUSEError(errno.EACCES)
+        return self._new_handle(inode)
+
+    @_guarded
+    async def readdir(self, fh: FileHandleT, start_id: int, token: pyfuse3.ReaddirToken) -> None:
+        served, folder, _ = self._find(fh >> _SERIAL_BITS, errno.ENOENT)
+        listing = served.listings.get(fh) if start_id else None
+        if listing is None:
+            listing = await self._list(served, folder.path)
+            _hold(served.listings, fh, listing)
+        # An entry's place is its number, so a listing can go on where another worker left it.
+        for name, place, path in ((b".", 1, folder.path), (b"..", 2, folder.path.rpartition("/")[0])):
+            if start_id < place:
+                pyfuse3.readdir_reply(
+                    token, name, _describe(served, served.inodes.by_path.get(path, folder)), place
+                )
+        for inode in listing[bisect.bisect_right(listing, start_id - 2, key=_NUMBER) :]:
+            name = os.fsencode(inode.path.rpartition("/")[2])
+            # One that went stale since must not get back into the kernel's cache.
+            if inode.number in served.inodes.by_number and not pyfuse3.readdir_reply(
+                token, name, _describe(served, inode), inode.number + 2
+            ):
+                return
+
+    async def _list(self, served: Served, path: str) -> list[Inode]:
+        work = functools.partial(served.view.children, path, served)
+        children = await served.offloader.run(path, work) if served.may_wait(path) else work()
+        inodes = []
+        for name, verdict in children.items():
+            child = join(path, name)
+            inodes.append(served.remember(child, verdict) if verdict else served.inodes.by_path.get(child))
+        self._save(served)
+        return sorted(filter(None, inodes), key=_NUMBER)
+
+    async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
+        data = pyfuse3.StatvfsData()
+        data.f_bsize = data.f_frsize = 4096
+        data.f_namemax = NAME_MAX
+        return data

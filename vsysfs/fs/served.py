@@ -1,0 +1,127 @@
+"""One view as the filesystem serves it: its inodes, and what in the kernel's cache has gone stale."""
+
+import posixpath
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import trio
+
+from vsysfs.fs.inodes import NUMBER_BITS, Inode, InodeTable
+from vsysfs.fs.offload import Offloader
+from vsysfs.view.verdict import FOLDER, Verdict
+from vsysfs.view.view import View
+
+#: A container can look up any number of absent names. Past this many, the kernel is not told to remember them.
+_MAX_ABSENT = 2048
+_FIRST_SWEEP = 20_000
+_BATCH = 64
+
+
+class Served:
+    """The view and the inodes load on first use, so a new worker answers at once however many views it has."""
+
+    def __init__(self, slot: int, name: str, born: int, journal: str, make_view: Callable[[], View]) -> None:
+        self.slot = slot
+        self.name = name
+        self.born = born  # every file's time, in ns: libibverbs takes a new mtime for a new device
+        self.base = slot << NUMBER_BITS
+        self.offloader = Offloader()
+        #: What `read` needs to know of a stable file, by inode number.
+        self.verdicts: dict[int, Verdict] = {}
+        #: Open files' values and open folders' listings, by handle, oldest first.
+        self.values: dict[int, bytes] = {}
+        self.listings: dict[int, list[Inode]] = {}
+        self._journal = journal
+        self._make_view = make_view
+        self._pinned: set[str] = set()
+        self._sweep_at = _FIRST_SWEEP
+        self._closed = False
+
+    @cached_property
+    def view(self) -> View:
+        return self._make_view()
+
+    @cached_property
+    def inodes(self) -> InodeTable:
+        table = InodeTable(self._journal)
+        table.remember("", FOLDER, stable=True)
+        return table
+
+    def renew(self) -> None:
+        """The inventory or the assignment has changed. The caller then has the stale entries dropped."""
+        vars(self).pop("view", None)
+        self.verdicts.clear()
+
+    def pin(self, paths: Iterable[str]) -> None:
+        """Something is mounted on these paths, and the kernel would drop it with its entry or an ancestor's."""
+        for path in paths:
+            while path and path not in self._pinned:
+                self._pinned.add(path)
+                path = posixpath.dirname(path)
+
+    def pinned(self, path: str) -> Inode | None:
+        inode = self.inodes.by_path.get(path) if path in self._pinned else None
+        return inode if inode and inode.entry else None
+
+    def remember(self, path: str, verdict: Verdict) -> Inode | None:
+        """None for an absent path that the kernel must ask about again."""
+        table = self.inodes
+        if verdict.entry is None and not (
+            verdict.stable and (table.absent < _MAX_ABSENT or path in table.by_path)
+        ):
+            return None
+        return self.pinned(path) or table.remember(path, verdict.entry, verdict.stable)
+
+    def __contains__(self, path: object) -> bool:
+        """Whether the kernel has been told that this path is there to stay."""
+        inode = self.inodes.by_path.get(path) if isinstance(path, str) else None
+        return inode is not None and inode.stable and inode.entry is not None
+
+    @property
+    def overgrown(self) -> bool:
+        """Interfaces come and go under new names without end, and each leaves inodes behind."""
+        return len(self.inodes.by_number) > self._sweep_at
+
+    async def drop_stale(self, suspect: Callable[[Inode], bool]) -> list[tuple[int | None, Inode]]:
+        """Drops the suspects that are no longer true. Returns each with its folder's number, if the kernel has it."""
+        if self._closed:
+            return []
+        table = self.inodes
+        stale: list[tuple[int | None, Inode]] = []
+        for count, inode in enumerate([inode for inode in table.by_number.values() if suspect(inode)]):
+            if count % _BATCH == 0:
+                await trio.lowlevel.checkpoint()
+                if self._closed:
+                    return []
+            if (
+                inode.path
+                and not self.pinned(inode.path)
+                and (await self.verdict(inode.path)).entry != inode.entry
+            ):
+                parent = table.by_path.get(posixpath.dirname(inode.path))
+                stale.append((self.base | parent.number if parent and inode.stable else None, inode))
+        for _, inode in stale:
+            table.drop(inode)
+            self.verdicts.pop(inode.number, None)
+        if self.overgrown:
+            self._sweep_at = max(_FIRST_SWEEP, 2 * len(table.by_number))
+        return stale
+
+    def may_wait(self, path: str) -> bool:
+        """On the host network, the view asks which interfaces have addresses, and that takes a busy kernel lock."""
+        return "/net" in path and self.view.own is None and self.view.host.live
+
+    async def verdict(self, path: str) -> Verdict:
+        view = self.view
+        if self.may_wait(path):
+            return await self.offloader.run(path, lambda: view.verdict(path))
+        return view.verdict(path)
+
+    def close(self) -> None:
+        self._closed = True
+        if "inodes" in vars(self):
+            self.inodes.close()
+        with suppress(FileNotFoundError):
+            Path(self._journal).unlink()

@@ -1,0 +1,99 @@
+"""Joins pyfuse3 to a connection that the keeper made, and that an earlier worker may have served."""
+
+import os
+import select
+import socket
+import struct
+import time
+from types import SimpleNamespace
+
+import pyfuse3
+import trio
+
+_INIT_FLAGS = 16 + 12  # where they are in the reply
+_CACHE_SYMLINKS = 1 << 23
+_MAX_TASKS = 1 << 16
+_BURST_SECONDS = 0.002
+_PATIENCE_MS = 1
+
+
+class _Turnstile:
+    """Stands in for the lock and the wait in pyfuse3's loop, by the seam that its own asyncio mode uses.
+
+    Those cost several passes through trio's scheduler for each request, more than all the rest of it. A program's
+    next request follows within microseconds, so the task that answered the last one waits for it in `poll`, and
+    lets the scheduler run between bursts.
+    """
+
+    def __init__(self, fd: int) -> None:
+        self._poll = select.poll()
+        self._poll.register(fd, select.POLLIN)
+        self._lock = trio.Lock()
+        self._burst_ends = 0.0
+        self._first = True
+        self.opened = trio.Event()
+        self.closed = False
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    async def wait_readable(self, fd: int) -> None:
+        if time.monotonic() < self._burst_ends and not self.closed and self._poll.poll(_PATIENCE_MS):
+            return
+        if self._first:  # the replayed INIT, which is there already
+            self._first = False
+            return
+        if not self.opened.is_set():
+            await self.opened.wait()
+        async with self._lock:
+            while not self.closed:
+                await trio.lowlevel.wait_readable(fd)
+                if self._poll.poll(0):  # unless another task took the request meanwhile
+                    self._burst_ends = time.monotonic() + _BURST_SECONDS
+                    return
+        raise trio.ClosedResourceError
+
+
+class Session:
+    def __init__(
+        self, operations: pyfuse3.Operations, queue: int, init: bytes, connection: int | None
+    ) -> None:
+        """Serves `queue`. With `connection`, the kernel still waits there for the answer to `init`."""
+        self._operations = operations
+        self._queue = queue
+        self._init = init
+        self._connection = connection
+        self._turnstile: _Turnstile | None = None
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Returns after `stop`, once every request that was read is answered, or when the mount is gone."""
+        # libfuse serves nothing before an INIT, and the kernel sends only one. So we play it in through a socket.
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        fd = theirs.detach()
+        self._turnstile = turnstile = _Turnstile(fd)
+        lowlevel = SimpleNamespace(**{**vars(trio.lowlevel), "wait_readable": turnstile.wait_readable})
+        vars(pyfuse3)["trio"] = SimpleNamespace(
+            **{**vars(trio), "Lock": lambda: turnstile, "lowlevel": lowlevel}
+        )
+        pyfuse3.init(self._operations, f"/dev/fd/{fd}", set())
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(pyfuse3.main, 1, _MAX_TASKS)
+            with ours:
+                ours.send(self._init)
+                await trio.lowlevel.wait_readable(ours)
+                reply = bytearray(ours.recv(4096))
+            os.dup2(self._queue, fd, inheritable=False)
+            turnstile.opened.set()
+            if self._connection is not None:
+                flags = struct.unpack_from("I", reply, _INIT_FLAGS)[0]
+                struct.pack_into("I", reply, _INIT_FLAGS, flags | _CACHE_SYMLINKS)
+                os.write(self._connection, reply)
+            task_status.started()
+
+    def stop(self) -> None:
+        if self._turnstile:
+            self._turnstile.closed = True
+            pyfuse3.terminate()

@@ -1,0 +1,161 @@
+"""The OCI hook: `vsysfs-hook createRuntime | poststop | precreate`.
+
+It runs twice for every container, as root, beside an untrusted image. So it only hands descriptors to the daemon, and
+on the usual path it loads nothing but C modules: `json` and `socket` would triple its time. Engines start it as a
+script, with `python -I -S`. Its messages are those of attach/channel.py.
+"""
+
+import _json
+import _socket
+import posix
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+USAGE = (
+    "usage: vsysfs-hook createRuntime|poststop|precreate"
+    " [--runtime-dir DIR] [--on-error fail|skip] [--view NAME] [--wait SECONDS]"
+)
+#: How much longer than --wait to give a daemon that has taken the call: its worker may be being replaced.
+_GRACE = 10
+_WORK_SECONDS = 100
+
+
+class _Scanner:
+    """What `_json.make_scanner` asks of its argument."""
+
+    strict = True
+    object_hook = object_pairs_hook = None
+    parse_float = parse_constant = float
+    parse_int = int
+
+
+def _parse(data: bytes) -> "dict[str, Any]":
+    try:
+        value = _json.make_scanner(_Scanner)(data.decode().strip(), 0)[0]  # type: ignore[arg-type]
+    except (StopIteration, SystemError):  # SystemError: its own error class lives in `json`
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError("not a JSON object")
+    return value
+
+
+def _options(args: list[str]) -> dict[str, str]:
+    options = {"--runtime-dir": "", "--on-error": "fail", "--view": "", "--wait": "3", "stage": ""}
+    words = iter(args)
+    for word in words:
+        name, equals, value = word.partition("=") if word.startswith("-") else ("stage", "=", word)
+        if name not in options:
+            raise ValueError(f"unknown option {name}")
+        options[name] = value if equals else next(words, "")
+    if options["stage"] not in ("createRuntime", "poststop", "precreate"):
+        raise ValueError(f"unknown stage {options['stage']!r}")
+    if options["--on-error"] not in ("fail", "skip") or not options["--wait"].replace(".", "", 1).isdecimal():
+        raise ValueError("--on-error takes fail or skip, and --wait a number")
+    return options
+
+
+def _receive(sock: _socket.socket, timeout: float) -> "dict[str, Any]":
+    sock.settimeout(max(timeout, 0.1))
+    data, size = b"", 4
+    while len(data) < size:
+        if not (chunk := sock.recv(size - len(data))):
+            raise ConnectionResetError(0, "it hung up")
+        data += chunk
+        if len(data) == 4:
+            size += int.from_bytes(data, "big")
+    return _parse(data[4:])
+
+
+def _ask(folder: str, fields: dict[str, str], fds: list[int], wait: float, grace: float) -> "dict[str, Any]":
+    """The daemon's answer. Asks again if its worker dies meanwhile. Raises OSError if there is no daemon."""
+    quote = _json.encode_basestring_ascii
+    body = ("{" + ",".join(f"{quote(key)}:{quote(value)}" for key, value in fields.items()) + "}").encode()
+    packed = b"".join(fd.to_bytes(4, sys.byteorder) for fd in fds)
+    rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)] if fds else []
+    start = since = time.monotonic()
+    while True:
+        sock = _socket.socket(_socket.AF_UNIX)
+        try:
+            sock.settimeout(wait + grace)
+            posix.chdir(folder)  # a socket's address holds only 108 bytes
+            sock.connect("control.sock")
+            since = time.monotonic()
+            try:  # noqa: SIM105
+                sock.sendmsg([len(body).to_bytes(4, "big") + body], rights)
+            except BrokenPipeError:
+                pass  # a refusal is waiting
+            reply = _receive(sock, wait + grace)
+            return _receive(sock, _WORK_SECONDS) if "working" in reply else reply
+        except (FileNotFoundError, ConnectionError, BlockingIOError):
+            if time.monotonic() > min(since + wait, start + _WORK_SECONDS):
+                raise
+            time.sleep(0.05)
+        finally:
+            sock.close()
+
+
+def _run(options: dict[str, str], data: bytes) -> int:
+    stage, wait = options["stage"], float(options["--wait"])
+    state = _parse(data)
+    if not options["--runtime-dir"]:
+        from vsysfs.attach.runtime_dir import default_runtime_dir
+
+        options["--runtime-dir"] = default_runtime_dir()
+    folder = options["--runtime-dir"]
+    folder = folder if folder.startswith("/") else f"{posix.getcwd()}/{folder}"
+    if stage == "precreate":
+        from vsysfs.attach.precreate import precreate
+
+        return precreate(
+            state, folder, options["--on-error"], lambda fd: _ask(folder, {"op": "grant"}, [fd], wait, _GRACE)
+        )
+
+    fields = {"id": str(state["id"]), "bundle": str(state.get("bundle", ""))}
+    if stage == "poststop":
+        try:  # noqa: SIM105
+            _ask(folder, {"op": "release", **fields}, [], 0, 1)
+        except OSError:
+            pass  # the daemon sees the container's exit by itself
+        return 0
+
+    config = posix.open(f"{fields['bundle']}/config.json", posix.O_RDONLY)
+    fds = [posix.pidfd_open(state["pid"]), config]
+    try:
+        reply = _ask(folder, {"op": "attach", "view": options["--view"], **fields}, fds, wait, _GRACE)
+    except OSError as error:
+        reply = {"error": f"no daemon answers in {folder} ({error.strerror or error})"}
+    if "error" not in reply:
+        return 0
+    from vsysfs.attach.fallback import without_view
+
+    return without_view(state, config, reply, options["--on-error"])
+
+
+def main() -> None:
+    if {"-h", "--help"} & set(sys.argv):
+        print(USAGE)
+        return
+    try:
+        options = _options(sys.argv[1:])
+    except ValueError as error:
+        print(f"vsysfs-hook: {error}; {USAGE}", file=sys.stderr)
+        sys.exit(2)
+    try:
+        code = _run(options, sys.stdin.buffer.read())
+    except (ValueError, KeyError, TypeError) as error:
+        print(f"vsysfs-hook: standard input is not what {options['stage']} gets ({error})", file=sys.stderr)
+        code = 2
+    except OSError as error:
+        print(f"vsysfs-hook: {error.filename or 'the container'}: {error.strerror}", file=sys.stderr)
+        code = 1
+    sys.stdout.flush()
+    posix._exit(code)  # skips the interpreter's tear-down
+
+
+if __name__ == "__main__":
+    sys.path.append(__file__.rsplit("/", 2)[0])
+    main()
