@@ -1,8 +1,8 @@
 """The OCI hook: `vsysfs-hook createRuntime | poststop | precreate`.
 
-It runs twice for every container, as root, beside an untrusted image. So it only hands descriptors to the daemon, and
-on the usual path it loads nothing but C modules: `json` and `socket` would triple its time. Engines start it as a
-script, with `python -I -S`. Its messages are those of attach/channel.py.
+It runs twice for every container, as root, beside an untrusted image. So it only hands descriptors to the
+daemon, and on the usual path it loads nothing but C modules: `json` and `socket` would triple its time.
+Engines start it as a script, with `python -I -S`. Its messages are those of attach/channel.py.
 """
 
 import _json

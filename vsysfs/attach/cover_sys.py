@@ -74,7 +74,10 @@ def _cover(target: Target, path: str, source: int | None, folder: str) -> None:
 
 
 def _replace(target: Target, path: str, source: int) -> bool:
-    """Swaps a cover with no moment in which the real folder shows. Before Linux 6.5 the old one must stay below."""
+    """Swaps a cover with no moment in which the real folder shows.
+
+    Before Linux 6.5 the old one must stay below.
+    """
     try:
         target.put(source, path, beneath=True)
     except OSError:

@@ -12,7 +12,10 @@ UDEV_VARIABLE = ("SYSTEMD_DEVICE_VERIFY_SYSFS", "0")
 
 
 def hook_entry(stage: str, runtime_dir: str | os.PathLike[str], *extra: str) -> dict[str, Any]:
-    """An entry for `hooks`. The interpreter is isolated, and `env` is not empty, or runc would pass one on."""
+    """An entry for `hooks`.
+
+    The interpreter is isolated, and `env` is not empty, or runc would pass one on.
+    """
     return {
         "path": sys.executable,
         "args": [

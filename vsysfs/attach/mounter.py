@@ -1,7 +1,8 @@
 """The process that mounts views in containers. It is small, and forks once for each job.
 
-The worker cannot do this itself: it has threads, which cannot change namespaces, and it must never wait on its own
-filesystem. A job has two steps. The mounter sends the container's sysfs, which backs the view; then it takes the plan.
+The worker cannot do this itself: it has threads, which cannot change namespaces, and it must never wait on
+its own filesystem. A job has two steps. The mounter sends the container's sysfs, which backs the view; then
+it takes the plan.
 """
 
 import os
@@ -24,7 +25,10 @@ JOB_SECONDS = 100
 
 
 def main() -> None:
-    """Takes jobs from standard input. The arguments are the mount's path and, if it has one, its namespace."""
+    """Takes jobs from standard input.
+
+    The arguments are the mount's path and, if it has one, its namespace.
+    """
     jobs = Channel.of(0)
     home = int(sys.argv[2]) if len(sys.argv) > 2 else None
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

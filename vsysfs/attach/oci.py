@@ -41,7 +41,10 @@ def rootfs_of(config: Config, bundle: str) -> str:
 
 @contextmanager
 def container_root(pid: int, rootfs: str) -> Iterator[int]:
-    """The container's root, with its mounts. Before the pivot it is at `rootfs` in the process's namespace."""
+    """The container's root, with its mounts.
+
+    Before the pivot it is at `rootfs` in the process's namespace.
+    """
     outer = os.open(f"/proc/{pid}/root", os.O_PATH | os.O_DIRECTORY)
     try:
         root = open_in(outer, rootfs, os.O_PATH | os.O_DIRECTORY)

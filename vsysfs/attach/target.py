@@ -14,7 +14,8 @@ from vsysfs.attach.nodes import open_in
 class Target:
     """For a process that does one job and exits, and so does not close what it opens.
 
-    Entering makes the container's root our own, so that no path leads out of it. Paths are absolute and hold no link.
+    Entering makes the container's root our own, so that no path leads out of it. Paths are absolute and hold
+    no link.
     """
 
     def __init__(self, namespace: int, root: int) -> None:
@@ -85,7 +86,10 @@ class Target:
 
     @contextmanager
     def _rehearsal(self) -> Iterator[None]:
-        """Works in a copy of the namespace. What is cloned there can be mounted in the real one in one step."""
+        """Works in a copy of the namespace.
+
+        What is cloned there can be mounted in the real one in one step.
+        """
         linux.unshare(linux.CLONE_NEWNS)
         try:
             linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)

@@ -54,7 +54,10 @@ def temporary(parent: Path) -> Path:
 
 
 def clear(folder: str, *, keep_views: bool) -> None:
-    """Removes what a daemon put there. With `keep_views`, what running containers need stays for the next one."""
+    """Removes what a daemon put there.
+
+    With `keep_views`, what running containers need stays for the next one.
+    """
     for name in (WORKER_SOCKET, KEEPER_SOCKET, "values", "policy.json"):
         Path(folder, name).unlink(missing_ok=True)
     with suppress(OSError):

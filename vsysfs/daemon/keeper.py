@@ -1,6 +1,7 @@
-"""The process that holds the kernel's connection and replaces the worker. Small, so that it has no reason to crash.
+"""The process that holds the kernel's connection and replaces the worker.
 
-It also keeps every other descriptor that must outlive a worker, by name, and can hand them all to a new daemon.
+Small, so that it has no reason to crash. It also keeps every other descriptor that must outlive a worker, by
+name, and can hand them all to a new daemon.
 """
 
 import json
@@ -242,7 +243,10 @@ class Keeper:
             self._spawn_at = time.monotonic() + 0.5 * self._failures
 
     def _give_up(self, text: str) -> None:
-        """Readers are better off with an error than waiting for ever. A command may well finish without /sys."""
+        """Readers are better off with an error than waiting for ever.
+
+        A command may well finish without /sys.
+        """
         say(text)
         if self._command is None:
             self._exit_code = 1

@@ -28,7 +28,10 @@ from vsysfs.fs.connection import open_device
 
 @contextmanager
 def runtime_folder(settings: Settings) -> Iterator[tuple[Settings, Store]]:
-    """Takes the folder that `settings` names, or the default. Clears it again if the daemon does not start."""
+    """Takes the folder that `settings` names, or the default.
+
+    Clears it again if the daemon does not start.
+    """
     path = folder.secure(Path(settings.runtime_dir or default_runtime_dir()))
     alone = settings.mode != "serve"
     held = None if alone and not settings.runtime_dir else folder.lock(path)

@@ -1,4 +1,4 @@
-"""The policy in force. Its text is saved, so that a new worker goes on with it whatever has become of the file."""
+"""The policy in force. Its text is saved, so that a new worker has it whatever became of the file."""
 
 import base64
 import logging

@@ -223,7 +223,7 @@ class Registry:
         return [self.describe(attached) for attached in self._views.by_pid.values()]
 
     def holds_namespace_of(self, pid: int) -> bool:
-        """Whether a process is in a container that has a view, as one with the host's pid namespace can be."""
+        """Whether a process is in a container with a view. One with the host's pids passes other checks."""
         mine = namespace("self", "mnt")
         theirs = _namespace_or_none(pid)
         views = self._views.by_pid.items()

@@ -1,4 +1,7 @@
-"""What a daemon was started with. The keeper passes it to every worker, whose code may be newer than its own."""
+"""What a daemon was started with.
+
+The keeper passes it to every worker, whose code may be newer than its own.
+"""
 
 import dataclasses
 import json

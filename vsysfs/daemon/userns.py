@@ -1,7 +1,8 @@
 """The user namespace of `vsysfs run` without root.
 
-Processes in different user namespaces cannot use process_vm_readv or /proc/PID/fd on each other, and MPI and UCX need
-both. So all of a user's runs on a node share one, just as they would share the host's without vsysfs.
+Processes in different user namespaces cannot use process_vm_readv or /proc/PID/fd on each other, and MPI and
+UCX need both. So all of a user's runs on a node share one, just as they would share the host's without
+vsysfs.
 """
 
 import fcntl
@@ -33,7 +34,7 @@ def _still_held(line: str) -> bool:
 
 
 def shared_user_namespace(folder: Path) -> int:
-    """A descriptor that the caller must keep open, under this number: later runs find the namespace through it."""
+    """The caller must keep the descriptor open under this number: later runs find the namespace by it."""
     with open(folder / f"userns-{namespace('self', 'user')}-{os.getegid()}", "a+") as holders:
         fcntl.flock(holders, fcntl.LOCK_EX)
         holders.seek(0)
@@ -49,7 +50,8 @@ def shared_user_namespace(folder: Path) -> int:
             except Failure as error:
                 raise Failure(
                     f"cannot make a user namespace ({error}): run as root, or have root set the sysctl"
-                    " user.max_user_namespaces above 0 and, on Ubuntu, kernel.apparmor_restrict_unprivileged_userns=0"
+                    " user.max_user_namespaces above 0 and, on Ubuntu,"
+                    " kernel.apparmor_restrict_unprivileged_userns=0"
                 ) from None
         path = f"/proc/{os.getpid()}/fd/{fd}"
         holders.truncate(0)

@@ -29,7 +29,10 @@ _STORED = "view "
 
 
 class Attached:
-    """One view. The keeper has copies of its descriptors: the process's, and that of the container's own sysfs."""
+    """One view.
+
+    The keeper has copies of its descriptors: the process's, and that of the container's own sysfs.
+    """
 
     def __init__(self, record: Record, machine: Machine, journal: str, fds: list[int]) -> None:
         self.record = record
@@ -83,7 +86,10 @@ class Views:
         self._last_slot = 0
 
     def restore(self) -> None:
-        """Takes up the saved views. One that the keeper does not know was a dead daemon's, and starts anew."""
+        """Takes up the saved views.
+
+        One that the keeper does not know was a dead daemon's, and starts anew.
+        """
         store = self._keeper.store
         loaded = self._records.load()
         self._last_slot = max((record.slot for record, _ in loaded), default=0)

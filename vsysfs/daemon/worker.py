@@ -1,4 +1,7 @@
-"""The process that serves. It may be killed at any moment, so it holds nothing that is not also saved or kept."""
+"""The process that serves.
+
+It may be killed at any moment, so it holds nothing that is not also saved or kept.
+"""
 
 import dataclasses
 import gc

@@ -1,4 +1,7 @@
-"""The inode numbers of one view. They are journalled before the kernel learns them, and so outlive a worker."""
+"""The inode numbers of one view.
+
+They are journalled before the kernel learns them, and so outlive a worker.
+"""
 
 import functools
 import os
@@ -46,7 +49,10 @@ def _pack(inode: Inode, flags: int = 0) -> bytes:
 
 
 def _unpack(journal: bytes) -> Iterator[tuple[Inode, bool, int]]:
-    """Each whole record: its inode, whether that is gone, and where it ends. A kill can cut the last one short."""
+    """Each whole record: its inode, whether that is gone, and where it ends.
+
+    A kill can cut the last one short.
+    """
     at = len(_MAGIC)
     while at + _RECORD.size <= len(journal):
         number, flags, mode, size, rdev, path_size, data_size = _RECORD.unpack_from(journal, at)
@@ -71,7 +77,8 @@ class InodeTable:
         self._unsaved: list[bytes] = []
         self._records = 0
         self._last = ROOT
-        #: Dropped, but perhaps still in the kernel's cache. The journal keeps them, for a next worker to drop again.
+        #: Dropped, but perhaps still in the kernel's cache. The journal keeps them, for a next worker to drop
+        #: again.
         self._leaving: dict[int, Inode] = {}
         self._fd = os.open(journal, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         data = os.pread(self._fd, os.fstat(self._fd).st_size, 0)

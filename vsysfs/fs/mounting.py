@@ -31,7 +31,7 @@ def _mount(path: str) -> int:
 
 
 def mount_privately(scratch: str, user_namespace: int | None) -> list[int]:
-    """Returns the connection, and a mount namespace that holds nothing else and lives as long as its descriptor.
+    """Returns the connection, and the descriptor of a mount namespace that holds nothing else.
 
     No crash can leave such a mount behind, no container can stumble on it, and it can pass to another pod.
     """
@@ -102,7 +102,8 @@ def unmount(path: str) -> None:
 def start_probe(path: str, namespace: int | None) -> int:
     """Forks a process that exits with 0 once the filesystem has answered it, and returns its pid.
 
-    Whoever holds the connection must not ask: killed while it waits, it could never close it, and so never exit.
+    Whoever holds the connection must not ask: killed while it waits, it could never close it, and so never
+    exit.
     """
     pid = os.fork()
     if pid:

@@ -1,4 +1,7 @@
-"""The FUSE handlers. An inode number is a view's slot and a number in its table; a handle adds a serial to that."""
+"""The FUSE handlers.
+
+An inode number is a view's slot and a number in its table; a handle adds a serial to that.
+"""
 
 import bisect
 import errno

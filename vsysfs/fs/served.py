@@ -13,14 +13,15 @@ from vsysfs.fs.offload import Offloader
 from vsysfs.view.verdict import FOLDER, Verdict
 from vsysfs.view.view import View
 
-#: A container can look up any number of absent names. Past this many, the kernel is not told to remember them.
+#: A container can look up any number of absent names. Past this many, the kernel is not told to remember
+#: them.
 _MAX_ABSENT = 2048
 _FIRST_SWEEP = 20_000
 _BATCH = 64
 
 
 class Served:
-    """The view and the inodes load on first use, so a new worker answers at once however many views it has."""
+    """The view and the inodes load on first use, so a new worker with many views answers at once."""
 
     def __init__(self, slot: int, name: str, born: int, journal: str, make_view: Callable[[], View]) -> None:
         self.slot = slot
@@ -55,7 +56,7 @@ class Served:
         self.verdicts.clear()
 
     def pin(self, paths: Iterable[str]) -> None:
-        """Something is mounted on these paths, and the kernel would drop it with its entry or an ancestor's."""
+        """Marks mount points. The kernel would drop a mount with its entry, or with an ancestor's."""
         for path in paths:
             while path and path not in self._pinned:
                 self._pinned.add(path)
@@ -85,7 +86,10 @@ class Served:
         return len(self.inodes.by_number) > self._sweep_at
 
     async def drop_stale(self, suspect: Callable[[Inode], bool]) -> list[tuple[int | None, Inode]]:
-        """Drops the suspects that are no longer true. Returns each with its folder's number, if the kernel has it."""
+        """Drops the suspects that are no longer true.
+
+        Returns each with its folder's number, if the kernel has it.
+        """
         if self._closed:
             return []
         table = self.inodes
@@ -110,7 +114,7 @@ class Served:
         return stale
 
     def may_wait(self, path: str) -> bool:
-        """On the host network, the view asks which interfaces have addresses, and that takes a busy kernel lock."""
+        """On the host network, the view asks for interfaces' addresses, which takes a busy kernel lock."""
         return "/net" in path and self.view.own is None and self.view.host.live
 
     async def verdict(self, path: str) -> Verdict:

@@ -20,9 +20,9 @@ _PATIENCE_MS = 1
 class _Turnstile:
     """Stands in for the lock and the wait in pyfuse3's loop, by the seam that its own asyncio mode uses.
 
-    Those cost several passes through trio's scheduler for each request, more than all the rest of it. A program's
-    next request follows within microseconds, so the task that answered the last one waits for it in `poll`, and
-    lets the scheduler run between bursts.
+    Those cost several passes through trio's scheduler for each request, more than all the rest of it. A
+    program's next request follows within microseconds, so the task that answered the last one waits for it in
+    `poll`, and lets the scheduler run between bursts.
     """
 
     def __init__(self, fd: int) -> None:
@@ -70,7 +70,8 @@ class Session:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Returns after `stop`, once every request that was read is answered, or when the mount is gone."""
-        # libfuse serves nothing before an INIT, and the kernel sends only one. So we play it in through a socket.
+        # libfuse serves nothing before an INIT, and the kernel sends only one. So we play it in through a
+        # socket.
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         fd = theirs.detach()
         self._turnstile = turnstile = _Turnstile(fd)

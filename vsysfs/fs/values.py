@@ -1,7 +1,7 @@
 """What open files last read, in a file that outlives the worker.
 
-A program reads "999\\n", and reads on to find the end. If a new worker read the counter again it could find "1000\\n",
-and would hand over its last byte.
+A program reads "999\\n", and reads on to find the end. If a new worker read the counter again it could find
+"1000\\n", and would hand over its last byte.
 """
 
 import mmap
@@ -13,7 +13,10 @@ _SLOT = struct.Struct("=QB119s")  # the handle, and the length and bytes of its 
 
 
 class RecentValues:
-    """Each handle has one place, which it shares with every 4,096th. A long value is no counter, and is not kept."""
+    """Each handle has one place, which it shares with every 4,096th.
+
+    A long value is no counter, and is not kept.
+    """
 
     def __init__(self, path: str) -> None:
         fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

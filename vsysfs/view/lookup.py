@@ -17,7 +17,8 @@ from vsysfs.view.verdict import FOLDER, Entry, State, Verdict
 _IDENTITY = frozenset(
     {"vendor", "device", "class", "revision", "subsystem_vendor", "subsystem_device", "modalias"}
 )
-#: Files that the kernel answers from memory, with no lock: those of a PCI function, and those of DMI and the CPUs.
+#: Files that the kernel answers from memory, with no lock: those of a PCI function, and those of DMI and the
+#: CPUs.
 _IN_MEMORY = frozenset({"numa_node", "local_cpus", "local_cpulist", "irq", "resource", "uevent"})
 _IN_MEMORY_FOLDERS = ("devices/virtual/dmi/", "bus/pci/slots/", "devices/system/node/")
 #: Where names come and go with no device event.

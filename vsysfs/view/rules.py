@@ -37,7 +37,10 @@ class Rules:
         self.unannounced = False
 
     def hidden(self, path: str, *, as_target: bool = False) -> str | None:
-        """Why a path is hidden, or None. No link leads to a stub, so a link's target is judged `as_target`."""
+        """Why a path is hidden, or None.
+
+        No link leads to a stub, so a link's target is judged `as_target`.
+        """
         if reason := self.names_hidden(path, stubs=not as_target):
             return reason
         if path.startswith("devices/"):

@@ -70,7 +70,10 @@ def status(
 
 
 def restart(runtime_dir: RuntimeDirOption = None, as_json: JsonOption = False) -> None:
-    """Replace the worker with one that runs the installed code. Containers keep their views and open files."""
+    """Replace the worker with one that runs the installed code.
+
+    Containers keep their views and open files.
+    """
     folder = runtime_dir or default_runtime_dir()
     reply = control.request(folder, {"op": "restart"}, name=control.KEEPER_SOCKET, timeout=_RESTART_SECONDS)
     print(json.dumps(reply) if as_json else f"restarted: worker {reply['pid']}")
