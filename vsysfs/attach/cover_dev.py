@@ -34,7 +34,8 @@ def cover_dev(target: Target, plan: Plan, on_host: Mapping[int, int], served: Ma
     hidden = set(plan["hidden_nodes"])
     for path, rdev in found:
         folder, name = os.path.split(path)
-        if rdev in hidden and folder != rdma:
+        other_channel = os.major(rdev) == plan["imex_major"] and os.minor(rdev) not in plan["imex_channels"]
+        if (rdev in hidden or other_channel) and folder != rdma:
             unwanted.setdefault(folder, set()).add(name)
     if rdma is None and wanted:
         if os.path.lexists(f"{dev}/infiniband"):

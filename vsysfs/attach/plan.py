@@ -22,6 +22,9 @@ class Plan(TypedDict):
     rdma_nodes: list[PlannedNode] | None
     #: Device numbers that must have no node in /dev.
     hidden_nodes: list[int]
+    #: The major of IMEX channels, and those that may stay. A runtime can make one that the host's /dev lacks.
+    imex_major: int | None
+    imex_channels: list[int]
     #: Names to take out of folders of /proc; None for all.
     hidden_in_proc: dict[str, list[str] | None]
     #: /dev is the runtime's own tmpfs, so that nodes can simply be removed.

@@ -8,7 +8,7 @@ import resource
 import shutil
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
@@ -83,7 +83,10 @@ def check_mountpoint(path: Path) -> str:
     return real
 
 
-def launch(settings: Settings, store: Store, command: Sequence[str] = ()) -> NoReturn:
+def launch(
+    settings: Settings, store: Store, command: Sequence[str], variables: Mapping[str, str]
+) -> NoReturn:
+    """`variables` are added to the command's environment."""
     os.close(open_device())  # its remedy comes before any other
     user_namespace = None
     if settings.mode == "run" and not linux.may_mount():
@@ -92,7 +95,7 @@ def launch(settings: Settings, store: Store, command: Sequence[str] = ()) -> NoR
     # From here on, signals wait for the keeper, which knows how to clean up.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     if command:
-        pid, store["start"] = _fork_command(command, mask, settings.mode == "run", user_namespace)
+        pid, store["start"] = _fork_command(command, variables, mask, settings.mode == "run", user_namespace)
         settings = dataclasses.replace(settings, command_pid=pid)
     if not settings.take_over:
         for name in (control.WORKER_SOCKET, control.KEEPER_SOCKET):
@@ -125,7 +128,11 @@ def _uncovered_host() -> Sequence[int]:
 
 
 def _fork_command(
-    command: Sequence[str], mask: set[int | signal.Signals], unshare: bool, user_namespace: int | None
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    mask: set[int | signal.Signals],
+    unshare: bool,
+    user_namespace: int | None,
 ) -> tuple[int, list[int]]:
     """Forks the command now, with all that the caller gave us, to wait until its view is in place."""
     if shutil.which(command[0]) is None:
@@ -137,6 +144,7 @@ def _fork_command(
     # As we got it: Python adds LC_CTYPE to its own.
     given = (word.partition(b"=") for word in Path("/proc/self/environ").read_bytes().split(b"\0"))
     environ = {name: value for name, _, value in given if name}
+    environ.update({os.fsencode(name): os.fsencode(value) for name, value in variables.items()})
     ours, theirs = Channel.pair()
     pid = os.fork()
     if pid:
@@ -151,7 +159,6 @@ def _fork_command(
             if unshare:
                 linux.unshare(linux.CLONE_NEWNS)
                 linux.mount("", "/", flags=linux.MS_REC | linux.MS_SLAVE)
-                environ.setdefault(b"SYSTEMD_DEVICE_VERIFY_SYSFS", b"0")
         except OSError as error:
             theirs.send(error_message(error))
             raise

@@ -42,6 +42,8 @@ class Registry:
         self.outcomes: Counter[str] = Counter()
         #: What is wrong with a part of the daemon, such as "nri".
         self.troubles: dict[str, str] = {}
+        #: What NRI told of containers as they were created. A hook learns no labels, and few annotations.
+        self.announced: dict[str, Container] = {}
         self._machine = machine
         self._policies = policies
         self._views = views
@@ -101,6 +103,7 @@ class Registry:
     def release(self, id: str, bundle: str | None = None) -> None:
         """Ids are unique only within one runtime's folder, so a hook also names the bundle."""
         self._missed.pop(id, None)
+        self.announced.pop(id, None)
         for attached in list(self._views.by_pid.values()):
             if attached.record.id == id and (attached.exited or bundle in (None, attached.record.bundle)):
                 self._views.remove(attached)
@@ -128,8 +131,10 @@ class Registry:
             )
 
     async def decide(self, container: Container) -> "Assignment | Skipped":
-        from vsysfs.policy.decide import assign_container
+        from vsysfs.policy.decide import Skipped, assign_container
 
+        if container.privileged and container.labels.get("app.kubernetes.io/name") == "vsysfs":
+            return Skipped("a vsysfs daemon, which needs the whole host")
         if not container.privileged:
             await self._learn(container.nodes)
         if container.pause and container.nodes & self._machine.planner.managed_nodes:
@@ -163,6 +168,12 @@ class Registry:
     async def _attach(
         self, container: Container, pidfd: int, rootfs: str, bundle: str
     ) -> "Assignment | Skipped":
+        if told := self.announced.get(container.id):
+            annotations = {**told.annotations, **container.annotations}
+            views = tuple(dict.fromkeys(container.views + told.views))
+            container = dataclasses.replace(
+                container, labels=told.labels, annotations=annotations, views=views
+            )
         pid = pid_of(pidfd)
         decision = await self.decide(container)
         attached = self._views.by_pid.get(pid)

@@ -60,10 +60,7 @@ class Planner:
 
     def plan(self, view: View, folder: str, *, own_dev: bool, container: bool) -> Plan:
         inventory, assignment = self._inventory, view.scope.assignment
-        kept: list[Node | None] = [
-            *view.scope.nodes,
-            *map(inventory.imex_channels.get, assignment.imex_channels),
-        ]
+        kept: list[Node | None] = [*view.scope.nodes, *assignment.imex_nodes(inventory)]
         kept += [node for gpu in inventory.gpus if gpu.address in assignment.gpus for node in gpu.nodes]
         kept += [switch.node for switch in inventory.nvswitches if assignment.nvswitches]
         in_proc: dict[str, list[str] | None] = {
@@ -85,6 +82,8 @@ class Planner:
                 for node in view.scope.nodes
             ],
             hidden_nodes=sorted(self.managed_nodes - {node.rdev for node in kept if node}),
+            imex_major=inventory.imex_major,
+            imex_channels=sorted(assignment.imex_channels),
             hidden_in_proc=in_proc,
             own_dev=own_dev,
         )

@@ -21,6 +21,7 @@ def _start_one_view(
 ) -> None:
     from contextlib import closing
 
+    from vsysfs.attach.hook_entry import UDEV_VARIABLE
     from vsysfs.daemon import folder, launch
     from vsysfs.daemon.state import assignment_to_dict
     from vsysfs.host.files import open_host
@@ -28,12 +29,14 @@ def _start_one_view(
     from vsysfs.host.scan import scan
     from vsysfs.policy.decide import assign_view
     from vsysfs.policy.load import load_policy
+    from vsysfs.policy.renumber import renumbered
 
     policy = load_policy(policy_path)
     with launch.runtime_folder(settings) as (settings, store):
         replayed = prepare_host(host_spec, Path(settings.runtime_dir, folder.HOSTS))
         with closing(open_host(replayed)) as host:
-            assignment = assign_view(policy, view, host, scan(host, policy.extra_gpus), os.environ)
+            inventory = scan(host, policy.extra_gpus)
+            assignment = assign_view(policy, view, host, inventory, os.environ)
         settings = dataclasses.replace(
             settings,
             host=replayed,
@@ -41,7 +44,8 @@ def _start_one_view(
             extra_gpus=sorted(policy.extra_gpus),
             mountpoint=settings.mountpoint and launch.check_mountpoint(Path(settings.mountpoint)),
         )
-        launch.launch(settings, store, command)
+        variables = {UDEV_VARIABLE[0]: os.environ.get(*UDEV_VARIABLE)}
+        launch.launch(settings, store, command, variables | renumbered(os.environ, inventory, assignment))
 
 
 def mount(
@@ -121,7 +125,7 @@ def serve(
     )
     with launch.runtime_folder(settings) as (settings, store):
         replayed = prepare_host(host, Path(settings.runtime_dir, folder.HOSTS))
-        launch.launch(dataclasses.replace(settings, host=replayed), store, command or [])
+        launch.launch(dataclasses.replace(settings, host=replayed), store, command or [], {})
 
 
 def register(app: typer.Typer) -> None:
