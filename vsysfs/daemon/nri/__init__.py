@@ -1,0 +1,1 @@
+"""The plugin for the Node Resource Interface of containerd and CRI-O."""

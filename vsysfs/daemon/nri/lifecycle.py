@@ -1,0 +1,200 @@
+"""What happens to a container at each of NRI's events.
+
+Devices can be added only at creation. The view goes on at the start event: the container's process exists by
+then, with its mounts and what hooks added, and waits for our answer before it runs the workload.
+"""
+
+import dataclasses
+import logging
+import os
+import signal
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from vsysfs.attach.channel import readable
+from vsysfs.attach.container import Container
+from vsysfs.attach.errors import Failure, describe
+from vsysfs.daemon.nri import translate
+from vsysfs.daemon.nri.messages import STATE_RUNNING, STATE_STOPPED, Message
+from vsysfs.daemon.registry import Registry
+from vsysfs.host.inventory import Node
+from vsysfs.policy.assignment import Assignment
+from vsysfs.policy.grants import nodes_of
+
+log = logging.getLogger(__name__)
+
+_INSPECT_SECONDS = 30
+_LATE_AT_ONCE = 4  # a node's worth of late containers must not hold up one that is starting
+
+
+@dataclasses.dataclass
+class _Work:
+    """Goes on after the runtime has had its answer, if it takes too long."""
+
+    awaited: bool = True
+    done: trio.Event = dataclasses.field(default_factory=trio.Event)
+    error: Exception | None = None
+
+
+class Lifecycle:
+    """`patience` is how many seconds the runtime may be kept waiting. A Failure stops the container."""
+
+    def __init__(self, registry: Registry, background: trio.Nursery) -> None:
+        self._registry = registry
+        self._background = background
+        self._late_room = trio.Semaphore(_LATE_AT_ONCE)
+        #: The containers that the runtime has told of, and whether their start has been seen to.
+        self._started: dict[str, bool] = {}
+
+    async def create(self, pod: Message, container: Message, patience: float) -> dict[str, object]:
+        """Returns the adjustment. It refuses here what it can, because kubelet tries a creation again."""
+        adjustment = None
+        self._started[container.id] = False
+
+        async def prepare(_: _Work) -> None:
+            nonlocal adjustment
+            described, nodes = await self._with_grant(translate.describe_container(pod, container))
+            adjustment = translate.adjustment(container, nodes)
+            if container.id in self._started:
+                self._registry.announced[container.id] = described
+            to_be = dataclasses.replace(described, nodes=described.nodes | {node.rdev for node in nodes})
+            if not isinstance(await self._registry.decide(to_be), Assignment) and not nodes:
+                adjustment = {}
+
+        try:
+            await self._within(patience, prepare)
+        except Failure:
+            self._registry.outcomes["refused"] += 1
+            self.remove(container.id)
+            raise
+        if adjustment is None:
+            raise Failure("the devices to grant could not be chosen in time")
+        return adjustment
+
+    async def start(self, pod: Message, container: Message, patience: float) -> None:
+        self._started[container.id] = True
+        await self._within(patience, lambda work: self._attach(pod, container, work))
+
+    def after_start(self, pod: Message, container: Message) -> None:
+        """Catches a container whose start came while we were not connected."""
+        if not self._started.get(container.id):
+            self._catch_up(pod, container)
+
+    def synchronize(self, containers: Iterable[tuple[Message, Message]]) -> None:
+        """Takes all that the runtime has, as (pod, container)."""
+        gone = set(self._started)
+        for pod, container in containers:
+            gone.discard(container.id)
+            running = container.state == STATE_RUNNING or (container.pid and container.state != STATE_STOPPED)
+            if running:
+                self.after_start(pod, container)
+        for id in gone:
+            self.remove(id)
+
+    def remove(self, id: str) -> None:
+        self._started.pop(id, None)
+        self._registry.release(id)
+
+    async def _within(self, patience: float, action: Callable[[_Work], Awaitable[None]]) -> None:
+        work = _Work()
+        self._background.start_soon(_perform, action, work)
+        with trio.move_on_after(patience):
+            await work.done.wait()
+        work.awaited = False
+        if work.error:
+            raise work.error
+
+    def _catch_up(self, pod: Message, container: Message) -> None:
+        async def in_turn(work: _Work) -> None:
+            async with self._late_room:
+                await self._attach(pod, container, work)
+
+        self._started[container.id] = True
+        if container.id not in self._registry:
+            self._background.start_soon(_perform, in_turn, _Work(awaited=False))
+
+    async def _with_grant(self, container: Container) -> tuple[Container, list[Node]]:
+        """The container as one that has asked for the view that grants to it, and that view's nodes."""
+        grant = await self._registry.grant(container)
+        if grant is None or grant.view is None:
+            return container, []
+        asking = dataclasses.replace(container, views=(*container.views, grant.view))
+        return asking, nodes_of(grant, self._registry.inventory)
+
+    async def _attach(self, pod: Message, container: Message, work: _Work) -> None:
+        named = translate.describe_container(pod, container)
+        if not container.pid:
+            if container.id not in self._registry and await self._wants_view(named):
+                self._report(named, "the runtime's NRI names no process; add the hook with `vsysfs install`")
+            return
+        try:
+            pidfd = os.pidfd_open(container.pid)
+        except ProcessLookupError:
+            return
+        try:
+            if _is_own_process(container):
+                await self._attach_process(pod, container, pidfd, work)
+            else:
+                log.warning("container %s is left alone: it does not run on this kernel", named.title)
+        except (Failure, OSError) as error:
+            if readable(pidfd):  # it has exited
+                return
+            if not work.awaited:
+                self._report(named, f"it runs with no view: {describe(error)}")
+                return
+            # CRI-O only logs our error, and would start it. Nothing of the workload has run yet.
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            raise
+        finally:
+            os.close(pidfd)
+
+    async def _attach_process(self, pod: Message, container: Message, pidfd: int, work: _Work) -> None:
+        had_view = container.id in self._registry
+        described, nodes = await self._with_grant(await _inspect(pod, container))
+        if not isinstance(await self._registry.attach(described, pidfd, "/"), Assignment):
+            return
+        if lacking := [f"/dev/{node.path}" for node in nodes if node.rdev not in described.nodes]:
+            self._report(described, f"it was created without its grant of {' '.join(lacking)}; restart it")
+        elif not work.awaited and not had_view:
+            self._report(described, "it got its view late, and may have seen the whole host; restart it")
+
+    async def _wants_view(self, container: Container) -> bool:
+        try:
+            return isinstance(await self._registry.decide(container), Assignment)
+        except Failure:
+            return True
+
+    def _report(self, container: Container, reason: str) -> None:
+        if container.id in self._started:  # or it has been removed meanwhile
+            self._registry.report_missed(container, reason)
+
+
+async def _perform(action: Callable[[_Work], Awaitable[None]], work: _Work) -> None:
+    """One container's fault must not end the worker."""
+    try:
+        await action(work)
+    except Exception as error:
+        work.error = error
+        if not work.awaited:
+            log.error("NRI: %s", describe(error), exc_info=not isinstance(error, Failure))
+    work.done.set()
+
+
+def _is_own_process(container: Message) -> bool:
+    """Kata and gVisor name a process that serves the whole pod, and is not in the container's cgroup."""
+    if container.id not in container.linux.cgroups_path:
+        return True
+    return os.fsencode(container.id) in Path(f"/proc/{container.pid}/cgroup").read_bytes()
+
+
+async def _inspect(pod: Message, container: Message) -> Container:
+    """Off the loop, because it looks at the container's volumes."""
+    with trio.move_on_after(_INSPECT_SECONDS):
+        return await trio.to_thread.run_sync(
+            translate.describe_started, pod, container, abandon_on_cancel=True
+        )
+    raise Failure("one of the container's volumes does not answer")
