@@ -27,7 +27,9 @@ VENV = "/usr/local/lib/vsysfs/venv"
 SOURCE = "/usr/local/lib/vsysfs/source"
 UNITS = "/usr/local/lib/systemd/system"
 _NODE = ("services", "node")
-_DOCKERFILE = f"{FOLDER}/Dockerfile"
+_DOCKERFILE = "/Dockerfile"
+_BEGIN, _END = "\n# Added by `vsysfs install usernetes`, from here ...\n", "# ... to here.\n"
+_UNIT_FILE, _DROP_IN = f"{FOLDER}/units/{UNIT}", f"{FOLDER}/units/containerd.service.d/vsysfs.conf"
 _BUILD_TOOLS = "gcc libc6-dev libfuse3-dev pkg-config python3-dev"
 # Compose reads only the first of these that exists.
 _OVERRIDES = [f"/{name}.override.{end}" for name in ("compose", "docker-compose") for end in ("yml", "yaml")]
@@ -36,7 +38,7 @@ _OVERRIDES = [f"/{name}.override.{end}" for name in ("compose", "docker-compose"
 class Usernetes:
     def wire(self, site: Site) -> None:
         files = site.files
-        dockerfile = text_of(files, "/Dockerfile")
+        dockerfile = text_of(files, _DOCKERFILE)
         if not dockerfile or _read_yaml(site, "/docker-compose.yaml").get(dict, *_NODE) is None:
             raise BadInput(
                 f"{files.root}: not a checkout of Usernetes; run this in one, or name it with --root"
@@ -52,18 +54,16 @@ class Usernetes:
                 "With no `limit` in a --policy, the node itself sees all of the host's devices."
             )
 
-        files.write(_DOCKERFILE, dockerfile.rstrip() + "\n\n" + _image_steps())
-        files.write(f"{FOLDER}/units/{UNIT}", _daemon_unit(site, variables))
-        files.write(f"{FOLDER}/units/containerd.service.d/vsysfs.conf", _containerd_drop_in(site))
+        # Not in a file of our own: podman-compose 1.0 cannot merge an override's `build` with theirs.
+        files.write(_DOCKERFILE, dockerfile.removesuffix("\n") + "\n" + _BEGIN + _image_step() + _END)
+        files.write(_UNIT_FILE, _daemon_unit(site, variables))
+        files.write(_DROP_IN, _containerd_drop_in(site))
 
         path = _override(site)
         override = _read_yaml(site, path)
         node = override.make(dict, *_NODE)
-        if "build" in node or "image" in node:
-            raise BadInput(
-                f"{override.name}: it has its own image for the node; put that in Dockerfile instead"
-            )
-        node["build"] = {"context": ".", "dockerfile": _DOCKERFILE.lstrip("/")}
+        if "build" in node:
+            raise BadInput(f"{override.name}: it builds a node of its own; put those steps in Dockerfile")
         override.make(list, *_NODE, "volumes").extend(_volumes(site))
         # With no value, Compose passes on the variable of whoever runs `make up`: the job.
         for name in variables:
@@ -74,26 +74,33 @@ class Usernetes:
         _write_yaml(site, path, override)
 
     def unwire(self, site: Site) -> None:
-        for path in (
-            _DOCKERFILE,
-            f"{FOLDER}/units/{UNIT}",
-            f"{FOLDER}/units/containerd.service.d/vsysfs.conf",
-        ):
-            site.files.write(path, None)
+        files = site.files
+        files.write(_UNIT_FILE, None)
+        files.write(_DROP_IN, None)
+        above, begin, rest = text_of(files, _DOCKERFILE).partition(_BEGIN)
+        if begin:
+            if _END not in rest:
+                raise BadInput(f"{files.shown(_DOCKERFILE)}: vsysfs's step has lost its last line; remove it")
+            files.write(_DOCKERFILE, above + rest.partition(_END)[2])
+
         path = _override(site)
         override = _read_yaml(site, path)
-        node = override.get(dict, *_NODE) or {}
-        if not isinstance(node.get("build"), dict) or node["build"].get("dockerfile") != _DOCKERFILE[1:]:
+        volumes = override.get(list, *_NODE, "volumes") or []
+        if not (ours := [volume for volume in volumes if isinstance(volume, dict) and "x-vsysfs" in volume]):
             return
-        del node["build"]
-        volumes = override.make(list, *_NODE, "volumes")
-        for volume in [volume for volume in volumes if isinstance(volume, dict) and volume.get("x-vsysfs")]:
+        for volume in ours:
             volumes.remove(volume)
-        override.drop_empty(*_NODE, "volumes")
+        environment = override.make(dict, *_NODE).get("environment") or []
+        for change in site.earlier:
+            for name in list(environment) if change.path == path else ():
+                if str(name) in (change.after or "") and str(name) not in (change.before or ""):
+                    del environment[environment.index(name) if isinstance(environment, list) else name]
+        for key in ("volumes", "environment"):
+            override.drop_empty(*_NODE, key)
         _write_yaml(site, path, override)
 
 
-def _image_steps() -> str:
+def _image_step() -> str:
     """What vsysfs needs. The package itself is the host's, as a volume, so the two never differ."""
     needs = [need for need in importlib.metadata.requires("vsysfs") or () if "extra ==" not in need]
     steps = [
@@ -106,7 +113,7 @@ def _image_steps() -> str:
         "chmod 755 /usr/local/bin/vsysfs",
         f"apt-get purge -y --auto-remove {_BUILD_TOOLS}",
     ]
-    return f"{HEADER}# The lines above are a copy of ../Dockerfile.\nRUN " + " \\\n  && ".join(steps) + "\n"
+    return "RUN " + " \\\n  && ".join(steps) + "\n"
 
 
 def _daemon_unit(site: Site, variables: list[str]) -> str:

@@ -1,0 +1,60 @@
+"""Jobs of an ordinary user under real Slurm, which chooses their GPUs and starts their ranks."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.batch.slurm import start_slurm
+from tests.support.needs import SYSTEM_PATH
+from tests.support.sandbox import UID, VSYSFS, Sandbox
+from tests.support.wait import wait_for
+
+CHECKOUT = Path(__file__).parents[2]
+RUN = ["vsysfs", "run", "policies/slurm.yaml", "--"]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, h100, h100_inventory):
+    """Another job holds GPUs 0 and 1. In `bin` is a `vsysfs` that takes the simulated host for its own."""
+    tmp_path_factory.getbasetemp().chmod(0o755)
+    with Sandbox(tmp_path_factory.mktemp("slurm")) as sandbox:
+        sandbox.make_nodes(h100_inventory)
+        start_slurm(sandbox, h100_inventory)
+        script = f'#!/bin/sh\n[ "$1" = run ] && shift && set -- run --host {h100} "$@"\nexec {VSYSFS} "$@"\n'
+        sandbox.sh("mkdir /run/bin; cat >/run/bin/vsysfs; chmod 755 /run/bin/vsysfs", input=script)
+        sandbox.run(["salloc", "--no-shell", "--gres=gpu:2"])
+        yield sandbox
+
+
+AS_USER = {"user": True, "cwd": CHECKOUT, "env": {"PATH": f"/run/bin:{SYSTEM_PATH}"}}
+
+
+def test_the_example_job(cluster):
+    output = f"/run/user/{UID}/job.out"
+    report = (
+        "echo $SLURM_PROCID $(ls /sys/class/infiniband) /dev/nvidia[0-9] $CUDA_VISIBLE_DEVICES $NCCL_IB_HCA"
+    )
+    cluster.run(["sbatch", f"--output={output}", "examples/slurm/job.sh", "sh", "-c", report], **AS_USER)
+    wait_for(lambda: not cluster.sh(f"squeue --noheader --user={UID}"), "the job to end", 90)
+    assert sorted(cluster.path(output).read_text().splitlines()) == [
+        f"{rank} mlx5_2 mlx5_3 /dev/nvidia5 /dev/nvidia7 0,1 =mlx5_2:1,mlx5_3:1" for rank in (0, 1)
+    ]
+
+
+def test_a_job_keeps_its_view_while_it_handles_a_signal(cluster):
+    """Slurm signals every process of a step, so the daemon too, and a job then saves its state."""
+    script = """
+        trap 'ls /sys/class/infiniband' USR1
+        trap 'ls /sys/class/infiniband; cat /sys/class/infiniband/*/ports/1/state; exit 3' TERM
+        echo $SLURM_JOB_ID.$SLURM_STEP_ID
+        while :; do sleep 1 & wait; done
+    """
+    argv = ["srun", "--unbuffered", "--gres=gpu:1", *RUN, "sh", "-c", script]
+    job = cluster.popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **AS_USER)
+    step = job.stdout.readline().strip()
+    cluster.run(["scancel", "--signal=USR1", step])
+    assert job.stdout.readline() == "mlx5_2\n"
+    cluster.run(["scancel", "--signal=TERM", step])
+    output, errors = job.communicate(timeout=60)
+    assert (job.returncode, output, "vsysfs" in errors) == (3, "mlx5_2\n4: ACTIVE\n", False), errors

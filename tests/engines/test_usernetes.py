@@ -1,0 +1,163 @@
+"""Usernetes: the override as Compose reads it, and a rootless node with containerd and runc nested in it."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.engines.compose import CHECKOUT, node_of, render, run_flags
+from tests.engines.node import BASE_SPEC, NodesContainerd
+from tests.support.cri_views import LOOK, Seen, nodes_for, seen_at_start, seen_by, view_of
+from tests.support.podman import Podman
+from tests.support.sandbox import UID, VSYSFS
+from vsysfs.attach.errors import BadInput
+from vsysfs.attach.hook_entry import is_ours
+
+EXAMPLE = Path(__file__).parents[2] / "examples/usernetes"
+POLICY = str(EXAMPLE / "policy.yaml")
+OVERRIDE = "/docker-compose.override.yaml"
+JOB = {"SLURM_JOB_GPUS": "2,3"}
+JOBS_DEVICES = view_of([5, 7], [2, 3])
+JOBS_DEVICES.rdma_nodes.update(["umad5", "umad7", "issm5", "issm7"])  # for a device plugin to hand out
+
+
+@pytest.fixture
+def checkout(machine):
+    machine.write(CHECKOUT)
+    return machine
+
+
+def test_compose_merges_the_override_and_passes_the_jobs_variables(checkout):
+    before = checkout.snapshot()
+    assert checkout.install("usernetes", policy=POLICY).steps == ["make up"]
+    assert checkout.install("usernetes").changes == []
+
+    node = render(checkout.root, **JOB)["node"]
+    assert node["environment"] == {"KUBECONFIG": "/etc/kubernetes/admin.conf", "SLURM_STEP_GPUS": None, **JOB}
+    assert all(os.path.exists(volume["source"]) for volume in node["volumes"] if volume["type"] == "bind")
+    assert {"/usernetes", "/run", POLICY} < {volume["target"] for volume in node["volumes"]}
+    dockerfile = Path(node["build"]["context"], node["build"]["dockerfile"]).read_text()
+    assert (
+        dockerfile.startswith(CHECKOUT["/Dockerfile"])
+        and "pyfuse3" in dockerfile
+        and "pytest" not in dockerfile
+    )
+
+    checkout.uninstall("usernetes")
+    assert checkout.snapshot() == before
+
+
+@pytest.mark.parametrize("environment", ["{SITE: 'no'}", "['SITE=no']"])
+def test_a_users_own_override_is_kept(checkout, tmp_path, environment):
+    policy = tmp_path / "costs $5: a.yaml"
+    policy.write_text("limit: {gpus: {from: flux}}")
+    own = f"# mine\nservices:\n  node:\n    environment: {environment}\n"
+    own += "    volumes:\n      - /srv:/srv # data\n"
+    checkout.write({"/compose.override.yml": own})
+    checkout.install("usernetes", policy=str(policy))
+
+    node = render(checkout.root, CUDA_VISIBLE_DEVICES="-1")["node"]
+    assert {"SITE": "no", "CUDA_VISIBLE_DEVICES": "-1"}.items() < node["environment"].items()
+    assert {"/srv", str(policy).replace("$", "$$")} < {volume.get("source") for volume in node["volumes"]}
+
+    edited = checkout / "/compose.override.yml"
+    edited.write_text(edited.read_text() + "# later\n")
+    checkout.uninstall("usernetes")
+    assert all(words in edited.read_text() for words in ("# mine", "/srv:/srv # data", "SITE"))
+    assert "vsysfs" not in json.dumps(render(checkout.root)["node"]).replace(str(checkout.root), "")
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"/docker-compose.yaml": "services: {web: {}}"}, "not a checkout of Usernetes"),
+        ({OVERRIDE: "services: [\n"}, "not valid YAML"),
+        ({OVERRIDE: "services: {node: {build: mine}}"}, "a node of its own"),
+        ({"/policy.yaml": "limit: {gpus: {from: access}}"}, "cannot tell the job's devices"),
+    ],
+)
+def test_refusals(checkout, files, cause):
+    checkout.write({"/policy.yaml": "version: 1"} | files)
+    before = checkout.snapshot()
+    with pytest.raises(BadInput, match=cause):
+        checkout.install("usernetes", policy=str(checkout / "/policy.yaml"))
+    assert checkout.snapshot() == before
+
+
+def test_the_job_script_takes_the_cluster_down_whatever_happens(tmp_path):
+    (tmp_path / "Makefile").write_text("up kubeadm-init install-flannel kubeconfig down-v:\n\t@echo $@\n")
+    argv = [EXAMPLE / "job.sh", "sh", "-c", 'echo "$KUBECONFIG"; exit 3']
+    result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
+    lines = result.stdout.split()
+    assert (result.returncode, lines[0], lines[-2:]) == (3, "up", [f"{tmp_path}/kubeconfig", "down-v"])
+
+
+@pytest.fixture
+def host(sandbox, h100, h100_inventory):
+    """The simulated host, where uverbs2 has the number of a real driver, so that it can be opened."""
+    tun = sandbox.path("/dev/net/tun").stat().st_rdev
+    sandbox.sh(
+        "cd /run; mkdir host upper work;"
+        f"mount -t overlay overlay -o lowerdir={h100},upperdir=upper,workdir=work host;"
+        f"echo {os.major(tun)}:{os.minor(tun)} >host/sys/class/infiniband_verbs/uverbs2/dev;"
+        f"mkdir {sandbox.folder}/host; mount --bind host {sandbox.folder}/host"
+    )
+    sandbox.make_nodes(h100_inventory)
+    sandbox.make_node("/dev/infiniband/uverbs2", tun)
+    return sandbox.folder / "host"
+
+
+def test_a_rootless_node_and_its_pods(checkout, sandbox, host):
+    checkout.install("usernetes", policy=POLICY)
+    service = render(checkout.root, **JOB)["node"]
+    with Podman(sandbox, user=True, hooks={}) as podman:
+        node = node_of(podman, service)
+        node.replay(host, (checkout / "vsysfs.d/units/vsysfs.service").read_text())
+        containerd = NodesContainerd(node, "1.7", kinds_hook=True)
+        kinds_spec = node.path(BASE_SPEC).read_text()
+        node.boot()
+        containerd.start()
+
+        assert seen_by(node) == JOBS_DEVICES
+        assert node.sh("echo /dev/nvidia[0-9]").split() == ["/dev/nvidia5", "/dev/nvidia7"]
+
+        def pod(**options):
+            return containerd.run(host_network=True, first=LOOK, **options)
+
+        first, second = pod(devices=nodes_for([5], [2])), pod(devices=nodes_for([7], [3]))
+        plugin, plain = pod(privileged=True), pod()
+        assert seen_at_start(first) == view_of([5], [2])
+        assert seen_at_start(second) == view_of([7], [3])
+        assert seen_at_start(plugin) == JOBS_DEVICES
+        assert seen_at_start(plain) == view_of()
+        for opener in (node, first, plugin):
+            opener.sh("exec 3<>/dev/infiniband/uverbs2")
+
+        bundle = f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{first.id}"
+        hooks = json.loads(node.path(f"{bundle}/config.json").read_text())["hooks"]
+        assert {stage: [is_ours(hook) for hook in entries] for stage, entries in hooks.items()} == {
+            "createContainer": [False],
+            "createRuntime": [True],
+            "poststop": [True],
+        }
+        assert "product_name" in first.ls("/")
+
+        node.sh("systemctl restart vsysfs containerd")
+        containerd.start()
+        assert (seen_by(node), seen_by(first)) == (JOBS_DEVICES, view_of([5], [2]))
+        assert seen_at_start(pod(privileged=True)) == JOBS_DEVICES
+        assert node.sh(f"umount {BASE_SPEC}; cat {BASE_SPEC}") == kinds_spec
+
+
+def test_a_service_beside_the_node_has_the_same_view(sandbox, h100):
+    private = f"/run/user/{UID}"
+    service = render(EXAMPLE, "--file=beside.yaml", XDG_RUNTIME_DIR=private, BESIDE_IMAGE="any")["beside"]
+    with Podman(sandbox, user=True, hooks={}) as podman:
+        sandbox.sh(f"mkdir {private}/node-view", user=True)
+        argv = [*podman.argv, "unshare", VSYSFS, "mount", POLICY, f"{private}/node-view", "--view=node"]
+        mount = sandbox.popen([*argv, "--host", h100], user=True, env=JOB, stdout=subprocess.PIPE)
+        assert mount.stdout.readline()
+        beside = podman.start(*run_flags(service), host_network=True)
+        assert seen_by(beside) == Seen(JOBS_DEVICES.gpus, JOBS_DEVICES.adapters, set())
