@@ -76,6 +76,8 @@ class Lifecycle:
 
     async def start(self, pod: Message, container: Message, patience: float) -> None:
         self._started[container.id] = True
+        if container.id in self._registry and container.id in self._registry.announced:
+            return  # a hook has attached it, with all that we know
         await self._within(patience, lambda work: self._attach(pod, container, work))
 
     def after_start(self, pod: Message, container: Message) -> None:

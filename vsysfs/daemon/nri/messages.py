@@ -42,8 +42,8 @@ SCHEMA: Schema = {
     "Linux": {"devices": (2, "[]Device"), "resources": (3, "Resources"), "cgroups_path": (5, "string")},
     "Device": {"path": (1, "bytes"), "type": (2, "string"), "major": (3, "int64"), "minor": (4, "int64")},
     "Resources": {"devices": (7, "[]DeviceRule")},
-    "DeviceRule": {"allow": (1, "bool"), "type": (2, "string"), "major": (3, "Number"), "minor": (4, "Number"),
-                   "access": (5, "string")},
+    "DeviceRule": {"allow": (1, "bool"), "type": (2, "string"), "major": (3, "Number"),
+                   "minor": (4, "Number"), "access": (5, "string")},
 }  # fmt: skip
 
 

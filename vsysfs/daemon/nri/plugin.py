@@ -93,7 +93,8 @@ class _Session:
             response = await self._respond(decode("Request", frame.body))
             await transport.send(ttrpc.Frame(ttrpc.PLUGIN, frame.stream, ttrpc.RESPONSE, response))
         elif (frame.connection, frame.kind) == (ttrpc.RUNTIME, ttrpc.RESPONSE):
-            if (status := decode("Response", frame.body).status).code:
+            status = decode("Response", frame.body).status
+            if status.code:
                 raise Failure(f"the runtime refused the plugin: {status.message}")
 
     async def _respond(self, request: Message) -> bytes:

@@ -1,4 +1,4 @@
-"""NRI's transport: two ttrpc connections that share one stream, each cut into pieces that carry its number."""
+"""NRI's transport: two ttrpc connections on one stream, each cut into pieces that carry its number."""
 
 import struct
 from dataclasses import dataclass
