@@ -5,7 +5,7 @@ import json
 import os
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from vsysfs.attach.container import Container
@@ -101,6 +101,24 @@ def _granted(config: Config, root: int | None, own_dev: bool) -> set[int]:
     return nodes
 
 
+def _netdevs(root: int | None) -> dict[str, str]:
+    """The host's sysfs has lost an interface that was moved into the container."""
+    if root is None:
+        return {}
+    found = {}
+    with suppress(OSError):
+        folder = open_in(root, "/sys/class/net", os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            for name in os.listdir(folder):
+                with suppress(OSError):  # `bonding_masters` is no link
+                    device = os.readlink(name, dir_fd=folder).removesuffix(f"/net/{name}")
+                    if not device.endswith("/virtual"):
+                        found[name] = posixpath.basename(device)
+        finally:
+            os.close(folder)
+    return found
+
+
 def _asked_views(config: Config) -> list[str]:
     names = []
     for entry in filter(is_ours, (config.get("hooks") or {}).get("createRuntime") or ()):
@@ -124,6 +142,7 @@ def container_from_config(id: str, config: Config, root: int | None, asked: Sequ
         annotations=annotations,
         env={name: value for name, _, value in variables},
         nodes=frozenset(_granted(config, root, own_dev)),
+        netdevs=_netdevs(root),
         privileged=_privileged(config),
         pause=_agreed(annotations, _TYPE) == "sandbox"
         and all(annotations.get(k, id) == id for k in _SANDBOX),

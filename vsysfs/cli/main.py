@@ -32,11 +32,14 @@ def build_app() -> typer.Typer:
     app = typer.Typer(
         no_args_is_help=True,
         pretty_exceptions_enable=False,
+        rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_top)
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    for info in app.registered_commands:  # or the list of commands would cut a long one short
+        info.short_help = " ".join((info.callback.__doc__ or "").split()).partition(". ")[0].rstrip(".") + "."
     return app
 
 

@@ -21,6 +21,7 @@ from vsysfs.attach import control, linux
 from vsysfs.attach.channel import Channel, Message, checked, close_all, error_message
 from vsysfs.attach.errors import Failure, describe
 from vsysfs.daemon import folder, systemd
+from vsysfs.daemon.command import Command
 from vsysfs.daemon.health import Health
 from vsysfs.daemon.settings import Settings
 from vsysfs.daemon.worker_process import WorkerProcess
@@ -32,12 +33,11 @@ SIGNALS = {
     *(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
 }
-_FROM_TERMINAL = 0x80  # SI_KERNEL
 _START_SECONDS = 180
 _CALLER_SECONDS = 5
 _MAX_FAILURES = 5
 #: These stay with this keeper.
-_PRIVATE = ("start", "userns")
+_PRIVATE = ("userns",)
 
 
 def say(text: str) -> None:
@@ -71,7 +71,7 @@ class Keeper:
         self._callers: dict[Channel, float] = {}
         self._restarters: list[Channel] = []
         self._predecessor: Channel | None = None
-        self._command = settings.command_pid
+        self._command = Command(settings.command_pid, store.pop("start")[0]) if settings.command_pid else None
         self._exit_code: int | None = None
 
     def run(self) -> int:
@@ -104,9 +104,8 @@ class Keeper:
         systemd.notify("STOPPING=1")
         self._discard_next()
         self._stop_worker(drain=True)
-        if self._command and "start" in self._store:  # it never started
-            os.kill(self._command, signal.SIGKILL)
-            os.waitpid(self._command, 0)
+        if self._command:
+            self._command.close()
         if "lock" in self._store and self._predecessor is None:
             clean_up(self._settings)
         self._drop(*self._store)
@@ -186,9 +185,8 @@ class Keeper:
             self._predecessor = None
             self._listen()
         systemd.notify(f"READY=1\nMAINPID={os.getpid()}")
-        if "start" in self._store:
-            with Channel.of(self._store.pop("start")[0]) as start, suppress(OSError):
-                start.send({})
+        if self._command:
+            self._command.start()
         if self._settings.mode == "mount":
             with suppress(OSError):
                 print(f"The view is at {self._settings.mountpoint}. Ctrl-C unmounts it.", flush=True)
@@ -255,24 +253,20 @@ class Keeper:
     # Signals
 
     def _on_signal(self, fd: int) -> None:
-        number, _, code = struct.unpack_from("Iii", os.read(fd, 128))
+        [number] = struct.unpack_from("I", os.read(fd, 128))
         if number == signal.SIGCHLD:
             self._on_child()
         elif number == signal.SIGHUP and self._settings.mode == "serve":
             for worker in filter(None, (self._worker, self._next)):
                 worker.signal(number)
-        elif self._command and "start" not in self._store:
-            if code != _FROM_TERMINAL or number == signal.SIGHUP:  # or the command has it already
-                os.kill(self._command, number)
+        elif self._command and self._command.started:
+            self._command.relay(number)
         elif number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             self._exit_code = 128 + number if self._command else 0
 
     def _on_child(self) -> None:
         if self._command:
-            pid, status = os.waitpid(self._command, os.WNOHANG)
-            if pid:
-                code = os.waitstatus_to_exitcode(status)
-                self._command, self._exit_code = None, 128 - code if code < 0 else code
+            self._exit_code = self._command.exit_code()
         if self._health.answered():
             systemd.notify("WATCHDOG=1")
             for caller in [

@@ -5,20 +5,20 @@ import errno
 import json
 import os
 import resource
-import shutil
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
 from vsysfs.attach import control, linux
-from vsysfs.attach.channel import Channel, bare_python, checked, error_message, in_child
-from vsysfs.attach.errors import BadInput, Failure, describe
+from vsysfs.attach.channel import bare_python, in_child
+from vsysfs.attach.errors import BadInput, Failure
 from vsysfs.attach.mounter import open_target
 from vsysfs.attach.runtime_dir import default_runtime_dir
 from vsysfs.daemon import folder
+from vsysfs.daemon.command import fork_command
 from vsysfs.daemon.keeper import SIGNALS, Store, clean_up
 from vsysfs.daemon.settings import Settings
 from vsysfs.daemon.userns import shared_user_namespace
@@ -95,7 +95,7 @@ def launch(
     # From here on, signals wait for the keeper, which knows how to clean up.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     if command:
-        pid, store["start"] = _fork_command(command, variables, mask, settings.mode == "run", user_namespace)
+        pid, store["start"] = fork_command(command, variables, mask, settings.mode == "run", user_namespace)
         settings = dataclasses.replace(settings, command_pid=pid)
     if not settings.take_over:
         for name in (control.WORKER_SOCKET, control.KEEPER_SOCKET):
@@ -110,6 +110,10 @@ def launch(
         else:
             connection, home = mounting.mount_privately(settings.runtime_dir, user_namespace)
             store.update(connection=[connection], home=[home])
+    if command:  # or whoever reads its output, or writes its input, would not see it close them
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd in (0, 1):
+            os.dup2(null, fd)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     for fds in store.values():
@@ -125,53 +129,3 @@ def _uncovered_host() -> Sequence[int]:
     target, _ = open_target(os.getpid(), "/")
     target.enter()
     return [target.uncovered("/sys"), target.uncovered("/proc")]
-
-
-def _fork_command(
-    command: Sequence[str],
-    variables: Mapping[str, str],
-    mask: set[int | signal.Signals],
-    unshare: bool,
-    user_namespace: int | None,
-) -> tuple[int, list[int]]:
-    """Forks the command now, with all that the caller gave us, to wait until its view is in place."""
-    if shutil.which(command[0]) is None:
-        failure = Failure(
-            f"{command[0]}: {'cannot be run' if os.path.exists(command[0]) else 'command not found'}"
-        )
-        failure.exit_code = 126 if os.path.exists(command[0]) else 127
-        raise failure
-    # As we got it: Python adds LC_CTYPE to its own.
-    given = (word.partition(b"=") for word in Path("/proc/self/environ").read_bytes().split(b"\0"))
-    environ = {name: value for name, _, value in given if name}
-    environ.update({os.fsencode(name): os.fsencode(value) for name, value in variables.items()})
-    ours, theirs = Channel.pair()
-    pid = os.fork()
-    if pid:
-        theirs.close()
-        checked(ours.receive(60)[0])
-        return pid, [ours.socket.detach()]
-    try:
-        ours.close()
-        try:
-            if user_namespace is not None:
-                linux.setns(user_namespace, linux.CLONE_NEWUSER)
-            if unshare:
-                linux.unshare(linux.CLONE_NEWNS)
-                linux.mount("", "/", flags=linux.MS_REC | linux.MS_SLAVE)
-        except OSError as error:
-            theirs.send(error_message(error))
-            raise
-        theirs.send({})
-        theirs.receive(None)
-        with suppress(OSError):
-            os.chdir(os.getcwd())  # a working folder in /sys or /dev must be the view's
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        try:
-            os.execvpe(command[0], list(command), environ)
-        except OSError as error:
-            print(f"vsysfs: {command[0]}: {error.strerror or describe(error)}", file=sys.stderr)
-    finally:
-        os._exit(126)

@@ -216,6 +216,8 @@ class Views:
             if attached.record.starting:
                 continue
             revived = attached.record.dead_folder is not None
+            # With NRI, a runtime starts the container when the worker dies, however far that had got.
+            late = attached.record.applied is None and attached.pidfd is not None and not revived
             try:
                 await self.apply(attached)
             except (Failure, OSError) as error:
@@ -225,3 +227,6 @@ class Views:
             else:
                 if revived:
                     log.info("container %s: has its view again", attached.title)
+                elif late and not attached.problem:
+                    attached.problem = "it got its view late, and may have seen the whole host; restart it"
+                    log.error("container %s: %s", attached.title, attached.problem)

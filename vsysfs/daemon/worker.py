@@ -28,7 +28,7 @@ from vsysfs.daemon.requests import Control
 from vsysfs.daemon.settings import Settings
 from vsysfs.daemon.state import Records, assignment_from_dict
 from vsysfs.daemon.views import Views
-from vsysfs.daemon.worker_process import DRAIN_SECONDS
+from vsysfs.daemon.worker_process import DRAIN_SECONDS, DRAIN_SIGNAL
 from vsysfs.fs.operations import Filesystem
 from vsysfs.fs.session import Session
 from vsysfs.fs.values import RecentValues
@@ -144,12 +144,13 @@ class Worker:
         os.killpg(0, signal.SIGKILL)
 
     async def _take_signals(self, task_status: trio.TaskStatus[None]) -> None:
-        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGHUP) as signals:
-            # The others stay blocked: a batch system sends its signals to every process of a job.
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGHUP})
+        # The others stay blocked: a batch system sends its signals to every process of a job.
+        taken = {DRAIN_SIGNAL, signal.SIGHUP, *([] if self._settings.command_pid else [signal.SIGTERM])}
+        with trio.open_signal_receiver(*taken) as signals:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, taken)
             task_status.started()
             async for number in signals:
-                if number == signal.SIGTERM:
+                if number != signal.SIGHUP:
                     self._stopping = True
                     self._session.stop()
                     await trio.sleep(DRAIN_SECONDS)

@@ -12,6 +12,7 @@ from vsysfs.daemon.settings import Settings
 
 #: How long a worker may take to finish the requests that it has read.
 DRAIN_SECONDS = 2
+DRAIN_SIGNAL = signal.SIGRTMIN
 
 
 class WorkerProcess:
@@ -48,7 +49,7 @@ class WorkerProcess:
     def stop(self, *, drain: bool) -> None:
         """Ends it and its helpers. One with a thread stuck in a driver cannot exit, and is left behind."""
         if drain:
-            self.signal(signal.SIGTERM)
+            self.signal(DRAIN_SIGNAL)
             self.signal(signal.SIGCONT)
             self._wait(DRAIN_SECONDS + 1)
         with suppress(ProcessLookupError):

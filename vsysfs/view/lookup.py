@@ -37,7 +37,7 @@ class Lookup:
         self._network = Network(host, scope, own, self.rules)
 
     def verdict(self, path: str) -> Verdict:
-        self.rules.unannounced = False
+        self.rules.unannounced, self.rules.guard = False, None
         if reason := self.rules.hidden(path):
             return Verdict(State.HIDDEN, reason)
         found = Verdict(State.ABSENT, "the host has no such path")
@@ -54,7 +54,8 @@ class Lookup:
                 break
         watched = self._own is None or "infiniband" not in path or (found.entry and tree is self._host.sys)
         stable = watched and found.state is not State.HIDDEN and not self.rules.unannounced
-        return found._replace(stable=bool(stable) and not _UNANNOUNCED.search(path))
+        guard = self.rules.guard if found.source and found.source[0] is self._host.sys else None
+        return found._replace(stable=bool(stable) and not _UNANNOUNCED.search(path), guard=guard)
 
     def names(self, path: str) -> set[str]:
         """Whatever a folder may hold; `verdict` sorts it out."""

@@ -35,6 +35,8 @@ class Rules:
         self._own = own if host.live else None
         #: Set when an answer may change before an event tells us.
         self.unannounced = False
+        #: Set when a path is a software device's: see `Verdict.guard`.
+        self.guard: tuple[str, int] | None = None
 
     def hidden(self, path: str, *, as_target: bool = False) -> str | None:
         """Why a path is hidden, or None.
@@ -119,9 +121,10 @@ class Rules:
 
     def _replaced(self, folder: str) -> bool:
         """A software device has no address, and a stranger can take its name before we hear of it."""
-        self.unannounced = True
+        if inode := self._scope.rdma_folders[folder]:
+            self.guard = folder, inode
         try:
-            return self._scope.rdma_folders[folder] not in (0, self._host.sys.lstat(folder).st_ino)
+            return inode not in (0, self._host.sys.lstat(folder).st_ino)
         except OSError:
             return False
 

@@ -47,6 +47,8 @@ class Verdict(NamedTuple):
     source: tuple[Tree, str] | None = None
     #: Reading it takes no lock and wakes no device.
     quick: bool = False
+    #: A software device's folder and inode number. If that has changed, what was read may be a stranger's.
+    guard: tuple[str, int] | None = None
 
     def as_dict(self) -> dict[str, Any]:
         entry = self.entry

@@ -178,4 +178,7 @@ def read(verdict: Verdict, offset: int = 0, size: int = READ_SIZE) -> bytes:
     if name == "config" and ADDRESS.fullmatch(posixpath.basename(parent)):
         # The kernel shows the rest to whoever opened the file with CAP_SYS_ADMIN, and that is the daemon.
         size = min(size, CONFIG_BYTES - offset)
-    return tree.read(path, size, offset, wait=True) if size > 0 else b""
+    value = tree.read(path, size, offset, wait=True) if size > 0 else b""
+    if verdict.guard and tree.lstat(verdict.guard[0]).st_ino != verdict.guard[1]:
+        raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
+    return value
