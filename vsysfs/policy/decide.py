@@ -82,7 +82,7 @@ def assign_container(
     strict = not container.privileged and bool(granted.gpus or granted.ports)
     limit = replace(_limit(policy, host, inventory, environ), strict=strict)
     offered = limit.select()[0] & replace(granted, nvswitches=whole.nvswitches)
-    job = Job(container.env, container.annotations, contained=True)
+    job = Job(container.env, container.annotations, contained=True, netdevs=container.netdevs)
     rules: Sequence[Selection] = granting or [matched or Selection()]
     selectors = [_for_rule(limit, rule, job, offered, _left_to_others(granted, granting)) for rule in rules]
     devices, reasons = _union(selectors)

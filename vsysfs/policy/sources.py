@@ -25,6 +25,7 @@ class Job:
     annotations: Mapping[str, str] = field(default_factory=dict)
     #: True for a container: its author wrote the above, and it is not the process that asks.
     contained: bool = False
+    netdevs: Mapping[str, str] = field(default_factory=dict)  # as `Container.netdevs`
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,11 @@ def gpus_from(source: str, job: Job, inventory: Inventory) -> Answer:
     if not words or "void" in words:
         return Answer(variable, None)
     names = [_gpu(word) for word in words if word not in ("-1", "none", "NoDevFiles")]
+    if source == "slurm" and not job.contained:
+        # Slurm counts in the order of gres.conf, often that of the minors. Its device cgroup tells the truth.
+        usable = [gpu.address for gpu in inventory.gpus if may_use(gpu)]
+        if len(usable) == len(names) < len(inventory.gpus):
+            return Answer(variable, usable)
     return Answer(variable, [gpu.address for gpu in inventory.gpus] if "all" in names else names)
 
 
@@ -59,7 +65,7 @@ def ports_from(source: str, job: Job, inventory: Inventory, ports: Sequence[Rdma
     if source == "slurm":
         return Answer(_SLURM_NICS, _words(job.env.get(_SLURM_NICS, "")) or None)
     if source == "nhd":
-        return Answer(_NETWORKS, _networks(job.annotations.get(_NETWORKS, "")) or None)
+        return Answer(_NETWORKS, _networks(job, inventory) or None)
     lists = [
         text for key, text in job.env.items() if key.startswith("PCIDEVICE_") and not key.endswith("_INFO")
     ]
@@ -90,11 +96,18 @@ def _auxiliary(word: str, inventory: Inventory) -> str:
     return next((a.key for a in inventory.adapters if f"/{word}/infiniband/" in a.path), word)
 
 
-def _networks(annotation: str) -> list[str]:
-    """NHD names each of a pod's Multus networks after the host's netdev: `[namespace/]name[@interface]`."""
+def _networks(job: Job, inventory: Inventory) -> list[str]:
+    """NHD names each of a pod's Multus networks after the host's netdev: `[namespace/]name[@interface]`.
+
+    Once that has moved into the pod, where it keeps its name, only the pod knows its device.
+    """
+    annotation = job.annotations.get(_NETWORKS, "")
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # Multus takes JSON too
         annotation = ",".join(network["name"] for network in json.loads(annotation))
-    return [word.partition("@")[0].rpartition("/")[2] for word in _words(annotation)]
+    names = [word.partition("@")[0].rpartition("/")[2] for word in _words(annotation)]
+    on_host = {netdev.name for a in inventory.adapters for port in a.ports for netdev in port.netdevs}
+    moved = {name: device for name, device in job.netdevs.items() if name not in on_host}
+    return [_auxiliary(glob.escape(moved[name]), inventory) if name in moved else name for name in names]
 
 
 def may_use(gpu: Gpu) -> bool:
