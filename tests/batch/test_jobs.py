@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.batch.mpi import ONLY_SHARED_MEMORY, build_ring, check_ring
 from tests.support.cri_views import LOOK, Seen, view_of
 from tests.support.needs import SYSTEM_PATH, need_tool
 from tests.support.sandbox import VSYSFS
@@ -69,29 +70,18 @@ def test_ranks_read_each_others_memory(sandbox, under, private):
 
 
 def test_open_mpi_uses_shared_memory_between_ranks(sandbox, under):
-    ring = sandbox.folder / "ring"
-    subprocess.run([need_tool("mpicc"), "-o", ring, HERE / "ring.c"], check=True, umask=0o022)
-    settings = {"pml": "ob1", "btl": "self,vader", "btl_vader_single_copy_mechanism": "cma"}
-    env = {"SLURM_STEP_GPUS": "2,3"} | {f"OMPI_MCA_{name}": value for name, value in settings.items()}
-    argv = [need_tool("mpirun"), "--oversubscribe", "-n", "2", *under("slurm"), ring]
-    result = sandbox.run(argv, user=True, env=env, cwd="/run")
-    assert sorted(result.stdout.splitlines()) == ["rank 0 got 1048576", "rank 1 got 1048576"]
-    assert result.stderr == ""  # where it would say that it fell back to copying twice
+    argv = [need_tool("mpirun"), "--oversubscribe", "-n", "2", *under("slurm"), build_ring(sandbox.folder)]
+    check_ring(sandbox.run(argv, user=True, env={"SLURM_STEP_GPUS": "2,3"} | ONLY_SHARED_MEMORY, cwd="/run"))
 
 
-@pytest.mark.parametrize(
-    ("system", "launcher", "expected"),
-    [
-        ("slurm", 'srun:SLURM_STEP_GPUS=2,3 exec "$@"', "mlx5_2 mlx5_3 =mlx5_2:1,mlx5_3:1\n"),
-        ("flux", 'flux:shift 3; CUDA_VISIBLE_DEVICES=2,3 exec "$@"', "mlx5_2 mlx5_3\n"),
-    ],
-    ids=["slurm", "flux"],
-)
-def test_the_example_job_scripts(sandbox, h100, system, launcher, expected):
-    on_h100 = f'vsysfs:[ "$1" = run ] && shift && set -- run --host {h100} "$@"; exec {VSYSFS} "$@"'
-    for name, _, script in (text.partition(":") for text in (launcher, on_h100)):
+def test_the_flux_example(sandbox, h100):
+    scripts = {
+        "flux": 'shift 3; CUDA_VISIBLE_DEVICES=2,3 exec "$@"',
+        "vsysfs": f'shift; exec {VSYSFS} run --host {h100} "$@"',
+    }
+    for name, script in scripts.items():
         (sandbox.folder / name).write_text(f"#!/bin/sh\n{script}\n")
         (sandbox.folder / name).chmod(0o755)
-    argv = [f"examples/{system}/job.sh", "sh", "-c", "echo $(ls /sys/class/infiniband) $NCCL_IB_HCA"]
+    argv = ["examples/flux/job.sh", "ls", "/sys/class/infiniband"]
     result = sandbox.run(argv, user=True, cwd=CHECKOUT, env={"PATH": f"{sandbox.folder}:{SYSTEM_PATH}"})
-    assert result.stdout == expected
+    assert result.stdout == "mlx5_2\nmlx5_3\n"

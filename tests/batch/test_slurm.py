@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.batch.mpi import ONLY_SHARED_MEMORY, build_ring, check_ring
 from tests.batch.slurm import start_slurm
 from tests.support.needs import SYSTEM_PATH
 from tests.support.sandbox import UID, VSYSFS, Sandbox
@@ -40,6 +41,11 @@ def test_the_example_job(cluster):
     assert sorted(cluster.path(output).read_text().splitlines()) == [
         f"{rank} mlx5_2 mlx5_3 /dev/nvidia5 /dev/nvidia7 0,1 =mlx5_2:1,mlx5_3:1" for rank in (0, 1)
     ]
+
+
+def test_open_mpi_between_ranks_with_a_gpu_each(cluster):
+    argv = ["srun", "--mpi=pmix", "--ntasks=2", "--gpus-per-task=1", *RUN, build_ring(cluster.folder)]
+    check_ring(cluster.run(argv, **AS_USER | {"env": AS_USER["env"] | ONLY_SHARED_MEMORY}))
 
 
 def test_a_job_keeps_its_view_while_it_handles_a_signal(cluster):

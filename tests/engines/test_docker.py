@@ -117,7 +117,7 @@ class Dockerd:
         with self.log.open("w") as log:
             sandbox.popen(["containerd", "-c", "/run/containerd.toml"], env=self.env, stdout=log, stderr=log)
             wait_for(sandbox.path("/run/containerd/containerd.sock").exists)
-            argv = ["dockerd", *flags.split(), f"--cgroup-parent={sandbox.cgroup}"]
+            argv = ["dockerd", "--log-level=error", *flags.split(), f"--cgroup-parent={sandbox.cgroup}"]
             self.process = sandbox.popen(argv, env=self.env, stdout=log, stderr=log)
         wait_for(lambda: not self.command("info", check=False).returncode, self.log.read_text)
         sandbox.sh(f"tar -C {make_rootfs(sandbox.folder)} -c . | docker import - busybox", env=self.env)
@@ -159,7 +159,8 @@ def test_dockerd_gives_views_and_its_containers_outlive_uninstall(machine, tmp_p
         assert seen_by(first) == view_of([3], [1])
         docker.command("restart", "--time=0", first.id)
         assert not has_view(first)
-        docker.command("rm", "--force", first.id)
+        assert not has_view(third := docker.start(nodes_for([3], [1])))
+        docker.command("rm", "--force", first.id, third.id)
         docker.process.terminate()
         docker.process.wait(30)
 

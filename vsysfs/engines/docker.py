@@ -49,7 +49,8 @@ class Docker:
                 config.drop_empty("runtimes")
             else:
                 runtimes[name]["path"] = _real_runtime(site, runtimes[name]["path"])
-        if config.data.get("default-runtime") == NAME and NAME not in runtimes:
+        spared = site.files.read(_launcher(NAME)) is not None and not site.earlier
+        if config.data.get("default-runtime") in (NAME, "runc" if spared else NAME) and NAME not in runtimes:
             del config.data["default-runtime"]
         if site.files.read(CONFIG) is not None:
             write_json(site.files, CONFIG, config.data)
@@ -72,13 +73,17 @@ class Docker:
         ]
         if not users and not files.locate(config.get(str, "pidfile") or "/var/run/docker.pid").exists():
             return
-        for change in files.changes():
-            if _is_wrapped(change.path) and change.before:
-                files.write(change.path, f"#!/bin/sh\n{change.before.splitlines()[-1]}\n", 0o755)
+        scripts = {c.path: c.before for c in files.changes() if _is_wrapped(c.path) and c.before}
+        if not scripts:
+            return
+        for path, script in scripts.items():
+            files.write(path, f"#!/bin/sh\n{script.splitlines()[-1]}\n", 0o755)
+        # On a reload Docker keeps the value of a key that is gone, and would find no runtime of that name.
+        config.data.setdefault("default-runtime", "runc")
         if users:
             config.make(dict, "runtimes")[NAME] = {"path": _launcher(NAME)}
-            write_json(files, CONFIG, config.data)
             site.notes.append(f"The runtime {NAME} stays, as plain runc, for: {', '.join(sorted(users))}.")
+        write_json(files, CONFIG, config.data)
         site.steps.append(
             f"when the containers of today are removed, and Docker is stopped: vsysfs uninstall docker "
             f"(until then the scripts in {FOLDER} only start the real runtime)"

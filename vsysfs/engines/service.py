@@ -36,7 +36,8 @@ def unit_text(command: Sequence[str], *settings: str, user: bool = False) -> str
         "WatchdogSec=30",
         "Restart=always",
         "RestartSec=1",
-        "KillMode=mixed",
+        # The process that holds Podman's user namespace may start here, and containers are lost without it.
+        f"KillMode={'process' if user else 'mixed'}",
         "FileDescriptorStoreMax=16",
         *([] if user else ["OOMScoreAdjust=-999"]),
         *settings,
