@@ -40,11 +40,16 @@ def open_replayed(folder: str, shown: str) -> Host:
         proc = None if proc_path is None else _open_part(top, proc_path, {})
 
     @functools.cache
-    def all_nodes() -> Mapping[str, int]:
-        return implied_nodes(sys, proc) if manifest.dev_nodes is None else manifest.dev_nodes
+    def nodes_by_folder() -> Mapping[str, Mapping[str, int]]:
+        folders: dict[str, dict[str, int]] = {}
+        nodes = implied_nodes(sys, proc) if manifest.dev_nodes is None else manifest.dev_nodes
+        for path, rdev in nodes.items():
+            below, _, name = path.rpartition("/")
+            folders.setdefault(below, {})[name] = rdev
+        return folders
 
-    def dev_nodes(below: str) -> dict[str, int]:
-        return {os.path.basename(p): rdev for p, rdev in all_nodes().items() if os.path.dirname(p) == below}
+    def dev_nodes(below: str) -> Mapping[str, int]:
+        return nodes_by_folder().get(below, {})
 
     true_modes = manifest.true_modes and _has_true_modes(sys)
     return Host(sys, proc, folder, dev_nodes, lambda: manifest.addressed, true_modes)

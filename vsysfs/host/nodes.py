@@ -6,7 +6,7 @@ import stat
 
 from vsysfs.host.inventory import Node
 from vsysfs.host.manifest import parse_rdev
-from vsysfs.host.tree import Tree
+from vsysfs.host.tree import Folder, Tree
 
 NVIDIA_MAJOR = 195
 IMEX_FOLDER = "nvidia-caps-imex-channels"
@@ -23,10 +23,14 @@ _NVIDIA_NODES = {
 
 def node_at(sys: Tree, sys_path: str, dev_path: str) -> Node | None:
     """The node of the device folder `sys_path`, or None if it has none or has just gone."""
+    with sys.folder(sys_path) as folder:
+        return node_of(folder, dev_path)
+
+
+def node_of(folder: Folder, dev_path: str) -> Node | None:
     try:
-        inode = sys.lstat(sys_path).st_ino
-        return Node(dev_path, parse_rdev(sys.text(f"{sys_path}/dev") or ""), sys_path, inode)
-    except (OSError, ValueError):
+        return Node(dev_path, parse_rdev(folder.text("dev") or ""), folder.path, folder.inode() or 0)
+    except ValueError:
         return None
 
 

@@ -3,16 +3,18 @@
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from vsysfs.host.inventory import Function, Role
-from vsysfs.host.tree import Host, Tree
+from vsysfs.host.tree import Folder, Host
 
 ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 ROOT_BUS = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")
 NVIDIA, AMD, INTEL, MELLANOX, AMAZON = 0x10DE, 0x1002, 0x8086, 0x15B3, 0x1D0F
 
+_LAST_ADDRESS = re.compile(rf".*/({ADDRESS.pattern})/", re.DOTALL)
+_VIRTFN = re.compile(r"virtfn([0-9]+)")
 _NETWORK, _DISPLAY, _ACCELERATOR = 0x02, 0x03, 0x12
 _BRIDGES = (0x0604, 0x0609)
 _FABRICS = (0x0207, 0x0208, 0x0C06)  # InfiniBand, Omni-Path, and InfiniBand as older cards declare it
@@ -23,7 +25,7 @@ _RDMA_FOLDERS = frozenset({"infiniband", "infiniband_verbs", "infiniband_mad"})
 
 @dataclass(frozen=True, slots=True)
 class Found:
-    """A function, and the names in its folder."""
+    """A function, and the names to look for in its folder."""
 
     function: Function
     names: frozenset[str]
@@ -36,74 +38,96 @@ def pci_order(address: str) -> tuple[int, str]:
 
 def address_above(path: str) -> str | None:
     """The nearest PCI function in a path."""
-    return next((name for name in reversed(path.split("/")) if ADDRESS.fullmatch(name)), None)
+    match = _LAST_ADDRESS.match(f"/{path}/")
+    return match and match[1]
 
 
-def find_functions(host: Host, device_paths: Iterable[str]) -> dict[str, Found]:
-    """The functions on the bus or above `device_paths`, in PCI order, with no role yet."""
-    sys = host.sys
-    listed = [sys.follow(f"bus/pci/devices/{name}") for name in sys.names("bus/pci/devices")]
+def find_functions(host: Host, device_paths: Collection[str]) -> dict[str, Found]:
+    """The functions on the bus or above `device_paths`, in PCI order, for `classify`."""
+    with host.sys.folder("bus/pci/devices") as bus:
+        listed = bus.targets()
     paths: dict[str, str] = {}
-    for path in filter(None, [*listed, *device_paths]):
-        while path and paths.get(name := path.rpartition("/")[2]) != path:
+    seen = {""}
+    for path in [*listed, *device_paths]:
+        while path not in seen:
+            seen.add(path)
+            above, _, name = path.rpartition("/")
             if ADDRESS.fullmatch(name):
                 paths.setdefault(name, path)
-            path = path.rpartition("/")[0]
+            path = above
 
+    reader = _Reader(host.live)
+    with_rdma = {path.rsplit("/", 2)[0] for path in device_paths}
     found = {}
     for address in sorted(paths, key=pci_order):
-        if one := _read_function(host, address, paths[address]):
-            found[address] = one
+        path = paths[address]
+        if path in with_rdma and (vf := reader.further_vf(address, path)):
+            found[address] = Found(vf, _RDMA_FOLDERS)
+            continue
+        with host.sys.folder(path) as folder:
+            if one := reader.read(address, folder):
+                found[address] = one
     # What was below a function that went away during the scan is gone too.
     found = {a: one for a, one in found.items() if all(above in found for above in one.function.ancestors)}
-    _join_vfs(sys, found)
+    for address, one in found.items():
+        if one.function.physfn and one.function.physfn not in found:
+            found[address] = Found(dataclasses.replace(one.function, physfn=None, vf_rank=None), one.names)
     return found
 
 
-def _read_function(host: Host, address: str, path: str) -> Found | None:
-    names = frozenset(host.sys.names(path))
-    vendor, device, pci_class = (host.sys.number(f"{path}/{n}", 16) for n in ("vendor", "device", "class"))
-    # A capture may lack these. A live function lacks them only on its way out, and must not pass as OTHER.
-    if host.live and None in (vendor, device, pci_class):
-        return None
-    numa = host.sys.number(f"{path}/numa_node")
-    above = path.split("/")[:-1]
-    # The outermost one: behind VMD there is a second root bus, below an ordinary function.
-    depth = next((i for i, name in enumerate(above) if ROOT_BUS.fullmatch(name)), None)
-    function = Function(
-        address,
-        path,
-        Role.OTHER,
-        pci_class or 0,
-        vendor or 0,
-        device or 0,
-        numa if numa is not None and numa >= 0 else None,
-        ancestors=tuple(name for name in above if ADDRESS.fullmatch(name)),
-        root=f"devices/pci{address[:-5]}" if depth is None else "/".join(above[: depth + 1]),
-        sriov="sriov_totalvfs" in names or "virtfn0" in names,
-    )
-    return Found(function, names)
+class _Reader:
+    """Takes functions in PCI order, in which a PF comes before its VFs."""
+
+    def __init__(self, live: bool) -> None:
+        self.live = live
+        self.ranks: dict[str, tuple[str, int]] = {}  # by VF: its PF, and its rank there
+        self.first_vfs: dict[str, Function] = {}  # by PF
+
+    def further_vf(self, address: str, path: str) -> Function | None:
+        """The kernel, too, reads only a PF's first VF, and gives the others its identity."""
+        physfn, rank = self.ranks.get(address, ("", None))
+        if not (first := self.first_vfs.get(physfn)):
+            return None
+        identity = first.pci_class, first.vendor, first.device, first.numa
+        return Function(address, path, Role.RDMA, *identity, first.ancestors, first.root, physfn, rank)
+
+    def read(self, address: str, folder: Folder) -> Found | None:
+        names = frozenset(folder.names())
+        physfn, rank = self.ranks.get(address, (None, None))
+        if physfn is None and "physfn" in names:
+            physfn = _last_name(folder.link("physfn")) or None
+        vendor, device, pci_class = (folder.number(name, 16) for name in ("vendor", "device", "class"))
+        # A capture may lack these. A live function without them is leaving, and must not pass as OTHER.
+        if None in (vendor, device, pci_class) and (self.live or folder.inode() is None):
+            return None
+        numa = folder.number("numa_node")
+        above = folder.path.split("/")[:-1]
+        # The outermost one: behind VMD there is a second root bus, below an ordinary function.
+        depth = next((i for i, name in enumerate(above) if ROOT_BUS.fullmatch(name)), None)
+        function = Function(
+            address,
+            folder.path,
+            Role.OTHER,
+            pci_class or 0,
+            vendor or 0,
+            device or 0,
+            numa if numa is not None and numa >= 0 else None,
+            ancestors=tuple(filter(ADDRESS.fullmatch, above)),
+            root=f"devices/pci{address[:-5]}" if depth is None else "/".join(above[: depth + 1]),
+            physfn=physfn,
+            vf_rank=rank,
+            sriov="sriov_totalvfs" in names or "virtfn0" in names,
+        )
+        if physfn:
+            self.first_vfs[physfn] = function
+        for name in names if function.sriov else ():
+            if match := _VIRTFN.fullmatch(name):
+                self.ranks[_last_name(folder.link(name))] = address, int(match[1])
+        return Found(function, names)
 
 
-def _linked_name(sys: Tree, path: str) -> str:
-    try:
-        return sys.readlink(path).rstrip("/").rpartition("/")[2]
-    except OSError:
-        return ""
-
-
-def _join_vfs(sys: Tree, found: dict[str, Found]) -> None:
-    ranks = {}
-    for address, one in found.items():
-        for name in one.names if one.function.sriov else ():
-            if match := re.fullmatch(r"virtfn([0-9]+)", name):
-                ranks[_linked_name(sys, f"{one.function.path}/{name}")] = address, int(match[1])
-    for address, one in found.items():
-        physfn, rank = ranks.get(address, (None, None))
-        if physfn is None and "physfn" in one.names:
-            physfn = _linked_name(sys, f"{one.function.path}/physfn")
-        if physfn in found:
-            found[address] = Found(dataclasses.replace(one.function, physfn=physfn, vf_rank=rank), one.names)
+def _last_name(link: str) -> str:
+    return link.rstrip("/").rpartition("/")[2]
 
 
 def classify(
@@ -144,7 +168,11 @@ def classify(
                 if roles[other.address] in (Role.OTHER, Role.GPU_PART) and _one_card(function, other)
             )
             roles.update(dict.fromkeys(parts[address], Role.GPU_PART))
-    return {a: dataclasses.replace(one.function, role=roles[a]) for a, one in found.items()}, parts
+    return {address: _with_role(one.function, roles[address]) for address, one in found.items()}, parts
+
+
+def _with_role(function: Function, role: Role) -> Function:
+    return function if function.role is role else dataclasses.replace(function, role=role)
 
 
 def _is_gpu(function: Function) -> bool:

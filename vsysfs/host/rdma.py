@@ -4,16 +4,16 @@ import dataclasses
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from vsysfs.host.inventory import Adapter, Netdev, Node, Port
-from vsysfs.host.nodes import node_at
+from vsysfs.host.nodes import node_of
 from vsysfs.host.pci import Found, address_above, pci_order
 from vsysfs.host.tree import Tree
 
 CLASSES = ("infiniband", "infiniband_verbs", "infiniband_mad")
 _VIRTUAL = "devices/virtual"
-_NODE = re.compile(r"(uverbs|umad|issm)[0-9]+")
+_NODE = re.compile(r"(uverbs|umad|issm)([0-9]+)")
 _REPRESENTOR = re.compile(r"(c\d+)?pf\d+(vf|sf)\d+")
 
 #: One adapter's nodes, by kind and port number. `uverbs` covers all ports, and has the number 0.
@@ -22,34 +22,52 @@ _Nodes = dict[tuple[str, int], Node]
 
 def class_members(sys: Tree) -> list[str]:
     """The device folders that the RDMA classes link to."""
-    links = (f"class/{kind}/{name}" for kind in CLASSES for name in sys.names(f"class/{kind}"))
-    return [path for link in links if (path := sys.follow(link)) and sys.names(path)]
+    paths = []
+    for kind in CLASSES:
+        with sys.folder(f"class/{kind}") as folder:
+            paths += folder.targets()
+    return paths
 
 
 def find_adapters(sys: Tree, members: Iterable[str], functions: Mapping[str, Found]) -> tuple[Adapter, ...]:
     """In PCI order, with software devices last."""
+    paths = set(members)
     # Some captures lack the class folders, so look below the functions too.
-    folders = [f"{_VIRTUAL}/{kind}" for kind in CLASSES]
-    folders += [
-        f"{f.function.path}/{kind}" for f in functions.values() for kind in CLASSES if kind in f.names
-    ]
-    paths = sorted({*members, *(f"{folder}/{name}" for folder in folders for name in sys.names(folder))})
+    folders = {f"{f.function.path}/{kind}" for f in functions.values() for kind in CLASSES if kind in f.names}
+    folders -= {path.rpartition("/")[0] for path in paths}
+    folders |= {f"{_VIRTUAL}/{kind}" for kind in CLASSES}
+    paths.update(f"{folder}/{name}" for folder in folders for name in sys.names(folder))
 
-    nodes: dict[str, _Nodes] = defaultdict(dict)
-    ibdevs = {}
-    for path in paths:
-        folder, name = os.path.split(path)
-        if os.path.basename(folder) == "infiniband":
-            ibdevs[name] = path
-        elif match := _NODE.fullmatch(name):
-            ibdev, node = sys.text(f"{path}/ibdev"), node_at(sys, path, f"infiniband/{name}")
-            if ibdev and node and "/" not in ibdev:
-                nodes[ibdev][match[1], 0 if match[1] == "uverbs" else sys.number(f"{path}/port") or 1] = node
+    listed: dict[str, list[str]] = defaultdict(list)
+    for above, _, name in sorted(path.rpartition("/") for path in paths):
+        listed[above].append(name)
+    ibdevs = {n: f"{above}/{n}" for above in listed if above.endswith("/infiniband") for n in listed[above]}
+    nodes = _find_nodes(sys, listed, {f.function.path for f in functions.values() if f.function.physfn})
 
     adapters = [_read_adapter(sys, name, path, nodes.pop(name, {})) for name, path in ibdevs.items()]
     adapters += [_absent_adapter(sys, name, left) for name, left in nodes.items()]
     present = [a for a in adapters if a and (a.address is None or a.address in functions)]
     return _with_distinct_keys(present)
+
+
+def _find_nodes(sys: Tree, listed: Mapping[str, list[str]], vfs: Container[str]) -> dict[str, _Nodes]:
+    """By ibdev. `listed` holds the names in each folder such as `<parent>/infiniband_mad`."""
+    nodes: dict[str, _Nodes] = defaultdict(dict)
+    for above, names in listed.items():
+        parent, _, kind = above.rpartition("/")
+        if kind == "infiniband":
+            continue
+        # A VF has one ibdev and mostly one port. Not asking its nodes for them is felt with 1,000 VFs.
+        known = listed.get(f"{parent}/infiniband", []) if parent in vfs else []
+        matches = [match for name in names if (match := _NODE.fullmatch(name))]
+        one_port = known and len({match[2] for match in matches}) == 1
+        for match in matches:
+            with sys.folder(f"{above}/{match[0]}") as folder:
+                ibdev = known[0] if len(known) == 1 else folder.text("ibdev")
+                port = 0 if match[1] == "uverbs" else 1 if one_port else folder.number("port") or 1
+                if ibdev and "/" not in ibdev and (node := node_of(folder, f"infiniband/{match[0]}")):
+                    nodes[ibdev][match[1], port] = node
+    return nodes
 
 
 def _with_distinct_keys(adapters: list[Adapter]) -> tuple[Adapter, ...]:
@@ -59,14 +77,15 @@ def _with_distinct_keys(adapters: list[Adapter]) -> tuple[Adapter, ...]:
     )
     by_key: dict[str, Adapter] = {}
     for adapter in adapters:
-        key = f"{adapter.key}/{adapter.name}" if adapter.key in by_key else adapter.key
-        by_key[key] = dataclasses.replace(adapter, key=key)
+        if adapter.key in by_key:
+            adapter = dataclasses.replace(adapter, key=f"{adapter.key}/{adapter.name}")
+        by_key[adapter.key] = adapter
     return tuple(by_key.values())
 
 
 def _parent(path: str) -> str:
     """The device that a class device such as `<parent>/infiniband/mlx5_0` belongs to."""
-    return os.path.dirname(os.path.dirname(path))
+    return path.rpartition("/")[0].rpartition("/")[0]
 
 
 def _key(sys: Tree, parent: str, name: str, guid: str | None) -> str:
@@ -81,30 +100,30 @@ def _key(sys: Tree, parent: str, name: str, guid: str | None) -> str:
 
 
 def _read_adapter(sys: Tree, name: str, path: str, nodes: _Nodes) -> Adapter | None:
-    parent = _parent(path)
     address = address_above(path)
     numbers = sorted(int(n) for n in sys.names(f"{path}/ports") if n.isascii() and n.isdigit())
     netdevs = _hardware_netdevs(sys, path, numbers) if address else _software_netdevs(sys, path, numbers)
-    ports = tuple(
-        Port(
+    ports = tuple(_read_port(sys, path, number, netdevs.get(number, ()), nodes) for number in numbers)
+    place = address or next((_place(sys, netdev.path) for port in ports for netdev in port.netdevs), None)
+    with sys.folder(path) as folder:  # last, so that one that went away meanwhile is left out
+        guid, inode = folder.text("node_guid") or None, folder.inode()
+    if inode is None:
+        return None
+    key = _key(sys, _parent(path), name, guid)
+    return Adapter(key, name, folder.path, address, ports, nodes.get(("uverbs", 0)), guid, place, inode=inode)
+
+
+def _read_port(sys: Tree, ibdev: str, number: int, netdevs: Iterable[Netdev], nodes: _Nodes) -> Port:
+    with sys.folder(f"{ibdev}/ports/{number}") as folder:
+        return Port(
             number,
-            (sys.text(f"{path}/ports/{number}/state") or "UNKNOWN").rpartition(" ")[2],  # "4: ACTIVE"
-            sys.text(f"{path}/ports/{number}/link_layer") or None,
-            sys.text(f"{path}/ports/{number}/rate") or None,
-            tuple(netdevs.get(number, ())),
+            (folder.text("state") or "UNKNOWN").rpartition(" ")[2],  # "4: ACTIVE"
+            folder.text("link_layer") or None,
+            folder.text("rate") or None,
+            tuple(netdevs),
             nodes.get(("umad", number)),
             nodes.get(("issm", number)),
         )
-        for number in numbers
-    )
-    guid = sys.text(f"{path}/node_guid") or None
-    place = address or next((_place(sys, netdev.path) for port in ports for netdev in port.netdevs), None)
-    try:
-        inode = sys.lstat(path).st_ino  # last, so that one that went away meanwhile is left out
-    except OSError:
-        return None
-    key = _key(sys, parent, name, guid)
-    return Adapter(key, name, path, address, ports, nodes.get(("uverbs", 0)), guid, place, inode=inode)
 
 
 def _absent_adapter(sys: Tree, name: str, nodes: _Nodes) -> Adapter | None:
@@ -138,17 +157,18 @@ def _software_netdevs(sys: Tree, path: str, numbers: list[int]) -> dict[int, lis
 
 
 def _hardware_netdevs(sys: Tree, path: str, numbers: list[int]) -> dict[int, list[Netdev]]:
-    folder = f"{_parent(path)}/net"
-    names = sys.names(folder)
+    with sys.folder(f"{_parent(path)}/net") as net:
+        folder, names = net.path, sorted(net.names())
     netdevs = defaultdict(list)
     for name in names:
-        # In switchdev mode a PF also holds a stand-in for each VF, which is the switch's end of that VF.
-        if len(names) > 1 and _REPRESENTOR.fullmatch(sys.text(f"{folder}/{name}/phys_port_name") or ""):
-            continue
+        with sys.folder(f"{folder}/{name}") as netdev:
+            # In switchdev mode a PF also holds a stand-in for each VF, which is the switch's end of that VF.
+            if len(names) > 1 and _REPRESENTOR.fullmatch(netdev.text("phys_port_name") or ""):
+                continue
+            master = netdev.link("master") and sys.follow(f"{netdev.path}/master")
         number = numbers[0] if len(numbers) == 1 else _port_of(sys, folder, name)
         netdevs[number].append(Netdev(name, f"{folder}/{name}"))
         # The GID table alone will not do: it names interfaces of any network namespace.
-        master = sys.follow(f"{folder}/{name}/master") if sys.exists(f"{folder}/{name}/master") else None
         if master and sys.text(f"{path}/ports/{number}/gid_attrs/ndevs/0") == os.path.basename(master):
             netdevs[number].append(Netdev(os.path.basename(master), master))
     return netdevs

@@ -13,6 +13,8 @@ from vsysfs.attach import linux
 _CONFINED = linux.RESOLVE_NO_SYMLINKS | linux.RESOLVE_BENEATH
 _MAX_LINKS = 40
 _PLAIN_LINK = re.compile(r"(\.\./)*([^./][^/]*/)*[^./][^/]*")
+_ATTRIBUTE = os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK | os.O_NOFOLLOW
+_ATTRIBUTE_SIZE = 4096
 READ_SIZE = 65536
 
 
@@ -151,6 +153,85 @@ class Tree:
         except OSError as error:
             real = self.resolve(path) if error.errno == errno.ELOOP else None
             return [] if real is None else self.names(real)
+
+    def folder(self, path: str) -> "Folder":
+        """For several reads in one folder. The caller closes it, by `with`."""
+        try:
+            return Folder(self, path, linux.openat2(self.fd, path, os.O_RDONLY | os.O_DIRECTORY, _CONFINED))
+        except OSError as error:
+            real = self.resolve(path) if error.errno == errno.ELOOP else None
+            return Folder(self, path, -1) if real is None else self.folder(real)
+
+
+class Folder:
+    """An open folder of a Tree, in which a name costs a third of what its path would.
+
+    Each method takes one name, with no slash, and treats what is missing as normal: the folder too.
+    """
+
+    __slots__ = ("_fd", "_tree", "path")
+
+    def __init__(self, tree: Tree, path: str, fd: int) -> None:
+        self._tree = tree
+        self._fd = fd  # -1 if it is missing, which every call refuses with EBADF
+        self.path = path  # with no link in it
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+
+    def inode(self) -> int | None:
+        return os.fstat(self._fd).st_ino if self._fd >= 0 else None
+
+    def names(self) -> list[str]:
+        """In no order."""
+        try:
+            return os.listdir(self._fd) if self._fd >= 0 else []
+        except OSError:
+            return []
+
+    def link(self, name: str) -> str:
+        """A link's text, or "" for anything else."""
+        try:
+            return os.readlink(name, dir_fd=self._fd)
+        except OSError:
+            return ""
+
+    def text(self, name: str) -> str | None:
+        """As `Tree.text`, for an attribute of at most a page."""
+        try:
+            if self._tree.replayed:
+                mode = os.stat(name, dir_fd=self._fd, follow_symlinks=False).st_mode
+                if not stat.S_ISREG(mode) or f"{self.path}/{name}" in self._tree.read_errors:
+                    return self._tree.text(f"{self.path}/{name}")
+            fd = os.open(name, _ATTRIBUTE, dir_fd=self._fd)
+            try:
+                return os.read(fd, _ATTRIBUTE_SIZE).decode(errors="replace").strip("\0\n ")
+            finally:
+                os.close(fd)
+        except OSError:
+            return None
+
+    def number(self, name: str, base: int = 10) -> int | None:
+        try:
+            return int(self.text(name) or "", base)
+        except ValueError:
+            return None
+
+    def targets(self) -> list[str]:
+        """Where its entries lead. The kernel's own links are believed, so a path may be missing."""
+        up = "../" * (self.path.count("/") + 1)
+        paths = []
+        for name in self.names():
+            text = self.link(name)
+            if text.startswith(f"{up}devices/") and text.count("/.") == up.count("/.") and "//" not in text:
+                paths.append(text[len(up) :].rstrip("/"))
+            elif path := self._tree.follow(f"{self.path}/{name}"):
+                paths.append(path)
+        return paths
 
 
 @dataclass(frozen=True)
