@@ -99,6 +99,10 @@ def test_addresses(key, typed, address):
         assert getattr(parse(f"views:\n- name: a\n  {key}: {value}").views[0], key) == (address,)
 
 
+def test_a_gpu_can_be_named_as_the_reports_print_it():
+    assert one_view("gpus: [GPU1, gpu12]").views[0].gpus == ("1", "12")
+
+
 def test_values_keep_their_spelling():
     policy = parse("""
         classify: {gpu: [1e10:0010, 0x1BCF:0x1c, 1234:11]}
@@ -158,6 +162,8 @@ VIEW = "views:\n  - name: a\n    "
         (VIEW + "gpus: {vf: true}", 3, ["unknown key; allowed: numa, exclude, from"]),
         (VIEW + "rdma: {nearest:1}", 3, ["a space must follow the colon"]),
         (VIEW + "rdma: neerest", 3, ["views[0].rdma: 'neerest'", "mean 'nearest'?"]),
+        (VIEW + "rdma: nearest.", 3, ["views[0].rdma: 'nearest.'", "mean 'nearest'?"]),
+        (VIEW + "rdma: {exclude: mlx5_0.}", 3, ["'mlx5_0.' is not allowed"]),
         (VIEW + "rdma: no", 3, ["mean 'none'?"]),
         (VIEW + "rdma: [nearest, mlx5_0]", 3, ["'nearest' must stand alone"]),
         (VIEW + "rdma: {nearest: 0}", 3, ["rdma.nearest: '0'", "from 1"]),

@@ -64,7 +64,7 @@ def test_nearest(tree, keys, expected):
 def test_no_gpu_takes_the_port_beside_another(tree):
     reasons = tree.view("gpus: all, rdma: {nearest: 1}").reasons
     assert reasons[f"{tree.adapter('mlx5_1').key}:1"].endswith(
-        f"GPU 2 ({tree.inventory.gpus[2].address}, PIX)"
+        f"GPU2 at {tree.inventory.gpus[2].address}, PIX"
     )
 
 
@@ -79,7 +79,7 @@ def test_vfs_are_spread_over_the_ports_of_their_card(node):
 def test_an_active_port_beats_a_nearer_one(node):
     found = with_down(node, "mlx5_2").view("gpus: 2, rdma: nearest")
     assert node.shown(found) == [2, *mlx5(0, 1, 3)]
-    assert found.reasons["0000:0c:00.0:1"].endswith("NODE; mlx5_2 is nearer but not active)")
+    assert found.reasons["0000:0c:00.0:1"].endswith("NODE (mlx5_2 is nearer but not active)")
 
 
 def test_gpus_share_an_active_port_before_one_takes_a_dead_one(node):

@@ -161,7 +161,7 @@ def test_reasons_name_the_rule_and_its_line(node):
     """)
     reasons = assign_view(policy, None, node.host, node.inventory, {}).reasons
     assert reasons["0000:89:00.0"] == "policy.yaml:5: gpus: named in the list"
-    assert reasons["0000:e1:00.0:1"] == "policy.yaml:6: rdma: nearest to GPU 4 (0000:89:00.0, NODE)"
+    assert reasons["0000:e1:00.0:1"] == "policy.yaml:6: rdma: nearest to GPU4 at 0000:89:00.0, NODE"
     assert reasons["0000:e1:00.1:1"] == "policy.yaml:7: failover: the partner of mlx5_8"
     assert reasons["gpus"] == "policy.yaml:5: gpus: [4]"
     assert reasons["rdma"] == (

@@ -11,7 +11,7 @@ from tests.support.needs import need_root, need_tool
 from tests.support.policies import mlx5, one_view
 from vsysfs.attach.errors import BadInput
 from vsysfs.host.sim import description as d
-from vsysfs.policy import renumber
+from vsysfs.policy import renumber, sources
 
 NHD = "sigproc.viasat.io/nhd_gpu_devices."
 NETWORKS = "k8s.v1.cni.cncf.io/networks"
@@ -135,6 +135,18 @@ def test_nhd_names_minors_and_netdevs(node, networks):
 def test_gpu_numbers_are_made_to_hold_inside_the_view(node, monkeypatch, usable, before, after):
     monkeypatch.setattr(renumber, "may_use", lambda gpu: gpu.index in usable)
     assert renumber.renumbered(before, node.inventory, node.view("gpus: [2, 3]")) == after
+
+
+def test_slurm_sets_every_vendors_variable_alike(node):
+    names = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL"]
+    after = renumber.renumbered(dict.fromkeys(names, "2,3"), node.inventory, node.view("gpus: [2, 3]"))
+    assert after == dict.fromkeys(names, "0,1")
+
+
+@pytest.mark.parametrize(("minors", "expected"), [([2, 3], [1, 5]), (range(8), [2, 3]), ([], [2, 3])])
+def test_slurms_device_cgroup_outranks_its_numbers(node, monkeypatch, minors, expected):
+    monkeypatch.setattr(sources, "may_use", lambda gpu: gpu.minor in minors)
+    assert node.shown(node.view("gpus: {from: slurm}", SLURM_STEP_GPUS="2,3")) == expected
 
 
 def test_access_narrows_nothing_in_a_container(node):

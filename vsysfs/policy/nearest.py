@@ -59,8 +59,8 @@ def nearest(
     def why(port: RdmaPort, gpu: Gpu) -> str:
         own = apart[gpu.index, port.id]
         down = [other.label for other in inactive if apart[gpu.index, other.id] < own]
-        note = f"; {down[0]} is nearer but not active" if down and port.active else ""
-        return f"GPU {gpu.index} ({gpu.address}, {own.distance}{note})"
+        note = f" ({down[0]} is nearer but not active)" if down and port.active else ""
+        return f"GPU{gpu.index} at {gpu.address}, {own.distance}{note}"
 
     by_file = f", by {topology.path.name}" if topology else ""
     return {

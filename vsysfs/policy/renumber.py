@@ -6,6 +6,9 @@ from vsysfs.host.inventory import Inventory
 from vsysfs.policy.assignment import Assignment
 from vsysfs.policy.sources import may_use
 
+_CUDA, _ROCM = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+_AFTER_ROCM = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+
 
 def renumbered(environ: Mapping[str, str], inventory: Inventory, assignment: Assignment) -> dict[str, str]:
     """The variables to replace for a command that is about to enter the view. Call it from outside.
@@ -17,10 +20,13 @@ def renumbered(environ: Mapping[str, str], inventory: Inventory, assignment: Ass
     shown = [gpu for gpu in usable if gpu.address in assignment.gpus]
     inside = {str(old): str(shown.index(gpu)) for old, gpu in enumerate(usable) if gpu in shown}
     hidden = {str(old) for old in range(len(usable))} - inside.keys()
-    # ROCm applies its own variable first, and the other two then count within what that left.
-    rocm = "ROCR_VISIBLE_DEVICES"
+    names = {_ROCM, _CUDA, "ZE_AFFINITY_MASK", *_AFTER_ROCM}
+    if first := environ.get(_ROCM):
+        # These count within what ROCm's own variable left, unless they repeat it: Slurm sets all alike.
+        later = _AFTER_ROCM if any(gpu.minor is not None for gpu in shown) else (*_AFTER_ROCM, _CUDA)
+        names -= {name for name in later if environ.get(name) != first}
     changed = {}
-    for name in [rocm] if environ.get(rocm) else ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"]:
+    for name in sorted(names):
         words = [word.strip() for word in environ.get(name, "").split(",")]
         # Numbers of which none is in the view were meant as the view's own.
         if inside.keys() & words:

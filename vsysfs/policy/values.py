@@ -84,7 +84,7 @@ def as_range(word: str) -> range | None:
 
 def as_gpu_name(word: str) -> str | None:
     """Each kind of name has a spelling of its own, so an index is never taken for a minor."""
-    if indexes := as_range(word):
+    if indexes := as_range(re.sub(r"(?i)^gpu(?=[0-9]+$)", "", word)):  # as `devices` prints an index
         return str(indexes[0]) if len(indexes) == 1 else f"{indexes[0]}-{indexes[-1]}"
     if minor := re.fullmatch(r"(?:/dev/)?nvidia([0-9]{1,3})", word.lower()):
         return f"nvidia{int(minor[1])}"
@@ -122,7 +122,7 @@ def rdma_name(value: object) -> str:
     device, _, port = word.rpartition(":")
     if found := as_address(device):
         return f"{found}:{port}"
-    if len(word) > 100 or not re.fullmatch(r"[\w*?\[][\w.:*?\[\]!@+-]*", word, re.ASCII):
+    if len(word) > 100 or not re.fullmatch(r"[\w*?\[][\w.:*?\[\]!@+-]*(?<!\.)", word, re.ASCII):
         raise refusal(value, RDMA_FORMS)
     return as_address(word) or word
 
