@@ -2,6 +2,8 @@ import json
 import re
 from xml.etree import ElementTree
 
+from tests.support.needs import topologies_dir
+from vsysfs.host.load import loaded_host
 from vsysfs.host.sim import description as d
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -58,6 +60,24 @@ def test_no_gpu_is_far_where_the_host_has_nothing_nearer(vsysfs, hyperv, policy)
     ]
 
 
+def test_warns_of_a_filter_that_selects_nothing(vsysfs, h100, policy):
+    path = policy("name: a, gpus: {numa: 7}", "name: b, rdma: nearest", "name: c, rdma: {numa: 0}", "name: d")
+    assert warnings_of(vsysfs, path, h100) == [("empty", ["a"], []), ("empty", ["b"], [])]
+
+
+def test_warns_of_nearest_on_a_flat_tree_with_no_topology(vsysfs, hyperv, policy):
+    view = "name: a, gpus: [0], rdma: nearest"
+    assert warnings_of(vsysfs, policy(view), hyperv) == [("flat", ["a"], [])]
+    path = policy(view, top=f"topology: {topologies_dir() / 'azure-ndv5-topo.xml'}")
+    assert warnings_of(vsysfs, path, hyperv) == []
+
+
+def test_a_machine_with_no_devices_points_to_the_simulator(vsysfs, policy, tmp_path, monkeypatch):
+    (tmp_path / "sys").mkdir()
+    monkeypatch.setattr("vsysfs.cli.survey.loaded_host", lambda _: loaded_host(str(tmp_path)))
+    assert vsysfs("check", policy("name: a, gpus: [0]"), code=2).err.endswith("add --host h100\n")
+
+
 def test_warns_of_a_port_that_is_down(vsysfs, small_host, policy):
     host = small_host(d.Nic(driver="mlx4_core", ports=2, down=(1,)))
     assert warnings_of(vsysfs, policy("name: a, rdma: all"), host) == [("down", ["a"], ["mlx4_0:2"])]
@@ -75,13 +95,15 @@ def test_views_that_depend_on_a_container_say_so(vsysfs, h100, policy):
         "name: system, match: {namespace: kube-system}, skip: true",
         "name: ml, match: {namespace: ml}, rdma: nearest",
         "name: storage, match: {namespace: storage}, rdma: [mlx5_8]",
+        "name: fast, match: {namespace: fast}, rdma: {link_layer: InfiniBand, nearest: 1}",
         "name: backup, match: {namespace: backup}, rdma: [mlx5_8]",
     )
     words = vsysfs("check", path, "--host", h100).words
     assert "system: containers that match are left alone" in words
     assert "gpus those that the runtime grants rdma the nearest to its GPUs of those that" in words
     assert "rdma mlx5_8, as far as the runtime grants them" in words
-    assert words.endswith("4 views, 0 warnings.")
+    assert "the runtime grants, by {link_layer: [InfiniBand], nearest: 1}" in words
+    assert words.endswith("5 views, 0 warnings.")
 
 
 def test_a_view_that_depends_on_a_job_can_be_tried(vsysfs, h100, policy, monkeypatch):

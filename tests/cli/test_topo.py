@@ -24,6 +24,12 @@ def test_each_gpu_is_cut_out_with_the_adapter_that_the_file_gives_it(vsysfs, hyp
         assert (switches(result.out), result.err) == ([pair], "")
 
 
+def test_a_policy_that_would_do_better_with_the_file_is_told_so(vsysfs, hyperv, policy, ndv5):
+    result = vsysfs("topo", "--nccl", ndv5, policy("name: a, gpus: [0], rdma: nearest"), "--host", hyperv)
+    assert len(switches(result.out)) == 4
+    assert result.err.endswith(f"topology: {ndv5}\n")
+
+
 def test_with_no_policy_it_keeps_what_sys_shows(vsysfs, hyperv, ndv5):
     found = vsysfs("topo", "--nccl", ndv5, "--host", hyperv, "--json").json
     assert switches(found["xml"]) == switches(ndv5.read_text())

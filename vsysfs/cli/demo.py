@@ -2,16 +2,14 @@
 
 import os
 import textwrap
-from collections.abc import Iterable, Mapping
-from contextlib import closing
-from itertools import zip_longest
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby, zip_longest
 from pathlib import Path
 
 from vsysfs.cli.draw.model import natural
 from vsysfs.cli.mounts import temporary_mounts
 from vsysfs.cli.output import Screen, styled
-from vsysfs.host.files import open_host
-from vsysfs.host.load import prepare_host
+from vsysfs.host.load import loaded_host
 
 POLICY = """\
 version: 1
@@ -34,15 +32,15 @@ Seen = Mapping[str, Mapping[str, list[str]]]  # by "host" or a view's name, and 
 
 
 def read_demo() -> Seen:
-    with temporary_mounts() as mounts:
-        folder = prepare_host("h100", mounts.scratch)
+    with temporary_mounts() as mounts, loaded_host("h100") as host:
+        folder = host.folder
         assert folder
         policy = mounts.scratch / "policy.yaml"
         policy.write_text(POLICY)
-        with closing(open_host(folder)) as host:
-            seen = {"host": _read(Path(folder, "sys"), host.dev_nodes("infiniband"))}
+        seen = {"host": _read(Path(folder, "sys"), host.dev_nodes("infiniband"))}
         for view, top in mounts.mount(policy, folder, _VIEWS).items():
             seen[view] = _read(top / "sys", os.listdir(top / "dev/infiniband"))
+        mounts.close()  # before the host's files go
         return seen
 
 
@@ -69,6 +67,17 @@ def _read(sys: Path, nodes: Iterable[str]) -> dict[str, list[str]]:
     }
 
 
+def _abridged(names: list[str]) -> Iterator[str]:
+    """Writes a long run of numbered names as a shell would: `uverbs{0..17}`."""
+    split = [(stem := name.rstrip("0123456789"), name[len(stem) :]) for name in names]
+    for stem, group in groupby(split, key=lambda pair: pair[0]):
+        numbers = [number for _, number in group]
+        if len(numbers) > 3 and numbers == list(map(str, range(len(numbers)))):
+            yield f"{stem}{{0..{numbers[-1]}}}"
+        else:
+            yield from (stem + number for number in numbers)
+
+
 def print_demo(seen: Seen) -> None:
     screen = Screen()
     screen.line("A simulated 8-GPU server, with this policy:")
@@ -82,7 +91,7 @@ def print_demo(seen: Seen) -> None:
     for key, title in _TITLES.items():
         screen.line(styled(f"{title} ".ljust(79, "-"), "dim"))
         columns = [
-            textwrap.wrap(" ".join(seen[name][key]) or "(none)", width, break_long_words=False)
+            textwrap.wrap(" ".join(_abridged(seen[name][key])) or "(none)", width, break_long_words=False)
             for name, width, _ in _COLUMNS
         ]
         for row in zip_longest(*columns, fillvalue=""):

@@ -28,7 +28,7 @@ class Mounts:
             command = [sys.executable, "-P", "-m", "vsysfs", "mount", str(policy), str(folder)]
             with open(f"{folder}.log", "w") as log:
                 process = subprocess.Popen(
-                    [*command, "--view", view, "--host", host],
+                    [*command, "--view", view, "--host", host, "--runtime-dir", f"{folder}.run"],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=log,
@@ -49,8 +49,8 @@ class Mounts:
 
     def close(self) -> None:
         self.stop()
-        for process in self.processes:
-            process.communicate()
+        while self.processes:
+            self.processes.pop().communicate()
 
 
 @contextmanager

@@ -23,6 +23,7 @@ RuntimeDirOption = Annotated[
     typer.Option(
         "--runtime-dir",
         metavar="DIR",
+        readable=False,  # another user's folder is for the command to report
         help="The daemon's sockets and state. Default: /run/vsysfs, or $XDG_RUNTIME_DIR/vsysfs for a user.",
     ),
 ]

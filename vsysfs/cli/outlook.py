@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from vsysfs.cli.survey import Survey
 from vsysfs.policy.assignment import Assignment
-from vsysfs.policy.model import ViewRule
+from vsysfs.policy.model import GpuFilter, RdmaFilter, ViewRule
+from vsysfs.policy.reasons import rule_text
 
 _SOURCES = {
     ("gpus", "slurm"): "those in the job's SLURM_STEP_GPUS or SLURM_JOB_GPUS",
@@ -49,6 +50,10 @@ def outlooks(survey: Survey, only: str | None) -> list[Outlook]:
     ]
 
 
+def uses_nearest(rule: ViewRule) -> bool:
+    return rule.rdma == "nearest" or getattr(rule.rdma, "nearest", None) is not None
+
+
 def _depends(rule: ViewRule) -> dict[str, str]:
     found = {}
     for key, selector in (("gpus", rule.gpus), ("rdma", rule.rdma)):
@@ -56,11 +61,15 @@ def _depends(rule: ViewRule) -> dict[str, str]:
             found[key] = _SOURCES[key, source]
         elif selector == "granted" and (rule.match or rule.grant):
             found[key] = "those that the runtime grants"
-    nearest = rule.rdma == "nearest" or getattr(rule.rdma, "nearest", None) is not None
+    nearest = uses_nearest(rule)
     if nearest and "rdma" in found:
         found["rdma"] = f"the nearest to its GPUs of {found['rdma']}"
     elif nearest and rule.match and not rule.grant:
         found["rdma"] = "the nearest to its GPUs of those that the runtime grants"
     elif nearest and getattr(rule.gpus, "source", None):
         found["rdma"] = "the nearest to its GPUs"
+    for key in found:
+        selector = getattr(rule, key)
+        if isinstance(selector, GpuFilter | RdmaFilter) and selector.model_fields_set - {"source"}:
+            found[key] += f", by {rule_text(rule, key)}"
     return found

@@ -4,6 +4,9 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from vsysfs.cli.draw.model import DISTANCES, Device, Drawing
+from vsysfs.cli.outlook import uses_nearest
+from vsysfs.policy.model import GpuFilter, Policy, RdmaFilter
+from vsysfs.policy.reasons import rule_text
 
 _NEAREST_FIRST = list(DISTANCES)
 #: By default NCCL uses GPUDirect RDMA only between devices below the same PCIe switches.
@@ -18,9 +21,9 @@ class Concern:
     message: str
 
 
-def review(drawing: Drawing, settled: Container[str]) -> list[Concern]:
-    """Only views that are `settled` can be known to share a device, or to lack a near port."""
-    concerns = list(_shared(drawing, settled))
+def review(policy: Policy, drawing: Drawing, settled: Container[str]) -> list[Concern]:
+    """Only views that are `settled` can be known to share a device, or to lack one."""
+    concerns = [*_shared(drawing, settled), *_empty(policy, drawing, settled), *_flat(policy, drawing)]
     for view, assignment in drawing.views.items():
         if view in settled:
             concerns += _far(drawing, view)
@@ -46,6 +49,29 @@ def _shared(drawing: Drawing, settled: Container[str]) -> Iterator[Concern]:
     for names, devices in shared.items():
         message = f"{', '.join(names[:-1])} and {names[-1]} share {', '.join(devices)}"
         yield Concern("shared", names, tuple(devices), message)
+
+
+def _empty(policy: Policy, drawing: Drawing, settled: Container[str]) -> Iterator[Concern]:
+    """A name that the host lacks is an error, but a filter that nothing passes would go unnoticed."""
+    for rule in (rule for rule in policy.views if rule.name in settled):
+        for key, kinds in (("gpus", ["gpu"]), ("rdma", ["port", "bare"])):
+            selector = getattr(rule, key)
+            chooses = selector == "nearest" or isinstance(selector, GpuFilter | RdmaFilter)
+            if chooses and not drawing.held_by(rule.name, *kinds):
+                message = f"{rule.name}: `{key}: {rule_text(rule, key)}` selects nothing on this host"
+                yield Concern("empty", (rule.name,), (), message)
+
+
+def _flat(policy: Policy, drawing: Drawing) -> Iterator[Concern]:
+    inventory = drawing.inventory
+    views = tuple(rule.name for rule in policy.views if rule.name in drawing.views and uses_nearest(rule))
+    flat = not any(inventory.functions[gpu.address].ancestors for gpu in inventory.gpus)
+    if views and flat and policy.topology is None and min(len(inventory.gpus), len(inventory.adapters)) > 1:
+        message = (
+            f"{', '.join(views)}: the PCI tree is flat, as in a cloud guest, so `nearest` goes only by NUMA "
+            "node; name the provider's NCCL topology file as `topology`"
+        )
+        yield Concern("flat", views, (), message)
 
 
 def _far(drawing: Drawing, view: str) -> Iterator[Concern]:

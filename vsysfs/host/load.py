@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +13,9 @@ from vsysfs.attach.errors import BadInput, describe
 from vsysfs.host import manifest
 from vsysfs.host.files import open_host, open_replayed
 from vsysfs.host.tree import Host, Tree
+
+_MEMORY = "/dev/shm"
+_ROOM = 4 << 30  # for the largest archive that is accepted
 
 
 def prepare_host(spec: str | None, scratch: Path) -> str | None:
@@ -38,9 +42,15 @@ def loaded_host(spec: str | None) -> Iterator[Host]:
     with contextlib.ExitStack() as stack:
         folder = None
         if spec is not None:
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="vsysfs-"))
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="vsysfs-", dir=_in_memory()))
             folder = prepare_host(spec, Path(scratch))
         yield stack.enter_context(contextlib.closing(open_host(folder)))
+
+
+def _in_memory() -> str | None:
+    """A host is some 20,000 small files, which take a busy disk many seconds to make."""
+    usable = "TMPDIR" not in os.environ and os.access(_MEMORY, os.W_OK | os.X_OK)
+    return _MEMORY if usable and shutil.disk_usage(_MEMORY).free >= _ROOM else None
 
 
 def _new_folder(scratch: Path) -> str:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from vsysfs.attach.errors import BadInput
 from vsysfs.cli.options import HostOption, JsonOption, PolicyArgument
 from vsysfs.cli.report_options import SvgOption
 
@@ -26,10 +27,15 @@ def check(
     from vsysfs.cli.survey import surveyed
 
     with surveyed(host, policy) as survey:
-        survey.allowed()  # a policy with no view can still name a device that is not there
-        found = outlooks(survey, view)
+        try:
+            survey.allowed()  # a policy with no view can still name a device that is not there
+            found = outlooks(survey, view)
+        except BadInput as error:
+            if host is None and not (survey.inventory.gpus or survey.inventory.adapters):
+                raise BadInput(f"{error}; to try a simulated GPU server, add --host h100") from None
+            raise
     drawing = survey.drawing({o.rule.name: o.assignment for o in found if o.assignment})
-    concerns = review(drawing, settled={o.rule.name for o in found if o.settled})
+    concerns = review(survey.policy, drawing, settled={o.rule.name for o in found if o.settled})
     if svg:
         save_picture(drawing, svg)
     if as_json:

@@ -79,7 +79,8 @@ def _print(path: str, steps: "list[Step]") -> None:
     screen = Screen()
     screen.line(path, ": ", styled(last.state, _STYLES[last.state]))
     for link in links:
-        screen.line(f"  link  /{link.path}")
+        if link.path != path.strip("/"):
+            screen.line(f"  link  /{link.path}")
         if link.state == "synthesized":
             screen.paragraph(f"(synthesized: {link.reason})", " " * 8)
     if last.path != path.strip("/"):

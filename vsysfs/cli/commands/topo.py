@@ -1,5 +1,6 @@
 """`vsysfs topo`."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +28,8 @@ def topo(
     topology = load_topology(nccl)
     with chosen_view(host, policy, view) as (survey, assignment):
         held = survey.drawing({"": assignment}).held_by("", "gpu", "port", "bare")
+        by_file = dataclasses.replace(survey, policy=survey.policy.model_copy(update={"topology": topology}))
+        other_ports = policy is not None and by_file.assign(view).ports != assignment.ports
     addresses = sorted({device.address for device in held if device.address})
     kept = [address for address in addresses if topology.listed_as(address)]
     missing = [address for address in addresses if address not in kept]
@@ -40,6 +43,8 @@ def topo(
         return
     if missing:
         warn(f"{nccl} does not list {', '.join(missing)}; NCCL will place them by /sys")
+    if other_ports:
+        warn(f"`nearest` would choose other ports by this file; add to {policy}: topology: {nccl.absolute()}")
     if not addresses:
         warn("the view has no GPU and no RDMA port on the PCI bus")
     print_plain(xml.rstrip("\n"))

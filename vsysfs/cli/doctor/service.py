@@ -40,7 +40,11 @@ def _daemon(runtime_dir: str, *, needed: bool) -> Iterator[Finding]:
     except Failure as error:
         remedy = "Read the daemon's log if it should be running, or name its folder with --runtime-dir."
         was_started = os.path.exists(f"{runtime_dir}/{WORKER_SOCKET}")
-        yield Finding("error" if needed or was_started else "note", "daemon", describe(error), remedy)
+        if needed or was_started:
+            yield Finding("error", "daemon", describe(error), remedy)
+        else:
+            message = f"No daemon was found in {runtime_dir}. Only containers need one."
+            yield Finding("note", "daemon", message, "vsysfs serve, or name its folder with --runtime-dir")
         return
     for problem in status["problems"]:
         yield Finding("error", "daemon", problem, "See the daemon's log; then restart what the line names.")
