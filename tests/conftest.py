@@ -11,7 +11,13 @@ def pytest_addoption(parser):
     parser.addoption("--on-request", action="store_true", help="also run the slow tests marked on_request")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
+    # Tests that share a fixture go to one worker, so that it is made once and each guest boots once.
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("guest" if item.get_closest_marker("guest") else item.path.name)
+        )
     if config.getoption("--on-request"):
         return
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("on_request")])

@@ -6,11 +6,12 @@ set -euo pipefail
 install_packages "${product_packages[@]}" "${test_packages[@]}"
 install_project test,lint
 cd "$checkout"
+pytest=("$venv/bin/python" -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup "$@")
 
 if [ "$(id -u)" = 0 ] || ! can_be_root; then
-    exec "$venv/bin/python" -m pytest "$@"
+    exec "${pytest[@]}"
 fi
 echo "Running the tests as root: they make namespaces, mounts and containers of their own." >&2
 # Root's caches would be in the way of the next run, and of removing the checkout.
 trap 'as_root chown -R --no-dereference --from=0 "$(id -u):$(id -g)" "$checkout"' EXIT
-as_root "$venv/bin/python" -m pytest "$@"
+as_root "${pytest[@]}"

@@ -11,8 +11,9 @@ from tests.support.wait import wait_for
 # The daemon answers only callers in its pid namespace. This starts much sooner than `vsysfs status`.
 _STATUS = """
 import json, sys
-from vsysfs.attach.control import request
-print(json.dumps(request(sys.argv[1], {"op": "status"})))
+from vsysfs.attach.control import KEEPER_SOCKET, request
+worker = request(sys.argv[1], {"op": "status"})
+print(json.dumps(request(sys.argv[1], {"op": "status"}, name=KEEPER_SOCKET) | worker))
 """
 
 
@@ -54,7 +55,7 @@ class Daemon:
         return self._log_file.read_text()
 
     def status(self):
-        """What `vsysfs status --json` prints. Its pids are the sandbox's: see `Sandbox.kill`."""
+        """The facts of `vsysfs status --json`. Its pids are the sandbox's: see `Sandbox.kill`."""
         return json.loads(self._ask_status(check=True))
 
     def views(self):

@@ -15,7 +15,7 @@ from tests.support.containers import (
 )
 from tests.support.sandbox import UID
 
-MASKED = ["/proc/kcore", "/sys/firmware", "/sys/dev/block", "/sys/devices/virtual/mem/kmsg/uevent"]
+MASKED = ["/proc/keys", "/sys/firmware", "/sys/dev/block", "/sys/devices/virtual/mem/kmsg/uevent"]
 
 
 class Runtime:
@@ -37,14 +37,14 @@ class Runtime:
     def command(self, *args, **options):
         return self.sandbox.run([*self.argv, *args], user=self.user, **options)
 
-    def start(self, edit=None, **spec):
+    def start(self, edit=None, *, only_create=False, **spec):
         """Starts the container that `Spec(**spec)` describes. `edit` may change its config first."""
         id = f"c{secrets.token_hex(5)}"
         bundle = self.bundle(id, Spec(**spec), edit)
         # The container inherits these descriptors, so a pipe would never close.
         with (bundle / "output").open("w+") as output:
             self._ids.add(id)
-            argv = [*self.argv, "run", "--detach", "--bundle", bundle, id]
+            argv = [*self.argv, *(["create"] if only_create else ["run", "--detach"]), "--bundle", bundle, id]
             if self.sandbox.popen(argv, user=self.user, stdout=output, stderr=output).wait(60):
                 self._ids.remove(id)
                 raise StartFailed((bundle / "output").read_text())

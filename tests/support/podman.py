@@ -62,11 +62,12 @@ class Podman:
     def command(self, *args, **options):
         return self.sandbox.run([*self.argv, *args], user=self.user, **options)
 
-    def start(self, *flags, **spec):
+    def start(self, *flags, pod=None, **spec):
         """Starts the container that `Spec(**spec)` describes. `flags` go to `podman run`."""
         spec = Spec(**spec)
+        network = "host" if spec.host_network else "none"
         result = self.command(
-            *("run", "--detach", *self.run_flags, f"--network={'host' if spec.host_network else 'none'}"),
+            *("run", "--detach", *self.run_flags, f"--pod={pod}" if pod else f"--network={network}"),
             *(f"--device={device}" for device in spec.devices),
             *("--volume={}:{}".format(*outside_and_inside(bind)) for bind in spec.binds),
             *(f"--env={name}={value}" for name, value in spec.env.items()),

@@ -48,6 +48,7 @@ def copy_dev():
         subprocess.run(["cp", "--archive", "--one-file-system", "/dev/.", dev], check=True)
         bind("/dev/pts", dev / "pts")
         tmpfs(dev / "shm", "1777")
+        (dev / "mqueue").mkdir(exist_ok=True)
     for node in ("/dev/fuse", "/dev/net/tun"):
         with contextlib.suppress(FileNotFoundError):
             os.chmod(node, 0o666)

@@ -1,0 +1,83 @@
+"""Containers come and go, and leave nothing in the daemon."""
+
+import re
+import signal
+
+import pytest
+
+from tests.containers.rig import CRUN, on
+from tests.support.containers import Spec, StartFailed, make_rootfs, vsysfs_hooks
+from tests.support.wait import wait_for
+
+
+def test_a_container_that_dies_without_poststop_is_collected(sandbox, make_engine, serve):
+    daemon = serve()
+    engine = make_engine(vsysfs_hooks(stages=["createRuntime"]))
+    dying, living = engine.start(), engine.start()
+
+    sandbox.kill(dying.pid, signal.SIGKILL)
+
+    wait_for(lambda: set(daemon.views()) == {living.id}, "the view to be collected")
+
+
+def test_a_start_that_fails_after_the_hook_leaves_no_view(engine, serve):
+    daemon = serve()
+
+    def fail_later(config):
+        config["hooks"]["createRuntime"].append({"path": "/bin/false"})
+
+    with pytest.raises(StartFailed):
+        engine.start(fail_later)
+    wait_for(lambda: not daemon.views(), "the view to be released")
+
+
+def held_by(sandbox, status):
+    """The descriptors, mounts and children of the keeper and the worker, and the daemon's files."""
+    held = {"files": sandbox.sh("find /run/vsysfs | wc -l"), "mounts": len(sandbox.mounts())}
+    for key in ("keeper_pid", "pid"):
+        process = sandbox.path(f"/proc/{status[key]}")
+        held[key] = {
+            "descriptors": len(list((process / "fd").iterdir())),
+            "mounts": len((process / "mountinfo").read_text().splitlines()),
+            "children": sandbox.sh(f"ps -o pid= --ppid {status[key]} | wc -l"),
+        }
+    return held
+
+
+def memory_of(sandbox, status):
+    """The worker's own pages, in KiB."""
+    return int(re.search(r"RssAnon:\s*(\d+)", sandbox.path(f"/proc/{status['pid']}/status").read_text())[1])
+
+
+@on(CRUN)
+def test_200_containers_leave_nothing(sandbox, engine, serve, devices):
+    daemon = serve()
+    status = daemon.status()
+    rootfs = make_rootfs(sandbox.folder)
+
+    def read_the_view(config):
+        script = (
+            "cat /sys/class/infiniband/*/ports/1/state; ls /sys/bus/pci/devices /sys/class/net >/dev/null"
+        )
+        config["process"]["args"] = ["sh", "-ec", script]
+
+    def churn(numbers):
+        for number in numbers:
+            spec = Spec(rootfs=rootfs, devices=devices.nodes([number % 8], [f"mlx5_{number % 8}"]))
+            bundle = engine.bundle(f"job-{number}", spec, read_the_view)
+            assert engine.command("run", "--bundle", bundle, f"job-{number}").stdout == "4: ACTIVE\n"
+        wait_for(lambda: not daemon.views(), "the views to be released")
+
+    churn(range(40))
+    held, memory = held_by(sandbox, status), memory_of(sandbox, status)
+    churn(range(40, 200))
+
+    wait_for(
+        lambda: held_by(sandbox, status) == held,
+        lambda: f"{held}, and not {held_by(sandbox, status)}",
+        timeout=10,
+    )
+    growth = memory_of(sandbox, status) - memory
+    print(f"{memory} KiB after 40 containers, and {growth} more after 200")
+    assert growth < 1024
+    assert daemon.status()["pid"] == status["pid"]

@@ -1,0 +1,30 @@
+"""The basics, with every engine: runc and crun, alone and under Podman, old and new, rootful and rootless."""
+
+from tests.containers.rig import EVERY_ENGINE, has_view, on
+from tests.support.wait import wait_for
+
+
+@on(*EVERY_ENGINE)
+def test_each_container_sees_only_its_own_devices(sandbox, engine, serve, devices):
+    daemon = serve()
+    grants = [([0], ["mlx5_0"]), ([2, 5], ["mlx5_5", "mlx5_9"]), ([], [])]
+    containers = [engine.start(devices=devices.nodes(*grant)) for grant in grants]
+
+    for container, (gpus, rdma) in zip(containers, grants, strict=True):
+        assert has_view(container)
+        assert devices.seen_by(container) == devices.only(gpus, rdma)
+        assert container.ls("/sys/class/net") == {"lo", *devices.netdevs(*rdma)}
+
+    first = containers[0]
+    assert first.sh("cat /sys/class/infiniband/mlx5_0/ports/1/state") == "4: ACTIVE\n"
+    for write in ("echo 1 >/sys/class/infiniband/mlx5_0/node_desc", "mkdir /sys/class/new"):
+        assert "Read-only file system" in first.exec(["sh", "-c", write], check=False).stderr
+    assert first.sh("ls -A /sys/firmware /sys/dev/block | grep -v : | xargs").strip() == ""  # the masks
+    assert "cgroup.procs" in first.ls("/sys/fs/cgroup")
+    assert not [line for line in sandbox.mounts() if "vsysfs " in line]
+
+    assert set(daemon.views()) == {container.id for container in containers}
+    first.remove()
+    wait_for(lambda: first.id not in daemon.views(), "the view to be released")
+    assert devices.seen_by(containers[1]) == devices.only(*grants[1])
+    assert daemon.status()["healthy"]

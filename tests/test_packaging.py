@@ -1,0 +1,202 @@
+"""vsysfs as users get it: from a wheel, from a git URL, from a clone on a new machine, and as an image."""
+
+import json
+import os
+import shutil
+import ssl
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.containers.rig import Devices
+from tests.support.containers import vsysfs_hooks
+from tests.support.needs import SYSTEM_PATH, lab_dir, need, need_tool
+from tests.support.oci import Runtime
+from tests.support.sandbox import Sandbox
+from tests.support.wait import wait_for
+
+CHECKOUT = Path(__file__).parents[1]
+DAEMON_CAPS = [
+    f"CAP_{name}"
+    for name in ("SYS_ADMIN", "SYS_CHROOT", "SYS_PTRACE", "MKNOD", "DAC_OVERRIDE", "SETUID", "SETGID")
+]
+PROXIES = {name: value for name, value in os.environ.items() if name.lower().endswith("_proxy")}
+
+# Not chroot, under which the kernel refuses user namespaces.
+ENTER = """
+    mount --bind "$0" "$0"
+    cd "$0"
+    for folder in proc sys dev; do mount --rbind /$folder $folder; done
+    cp /etc/resolv.conf /etc/hosts etc
+    pivot_root . mnt
+    umount --lazy /mnt
+    exec "$@"
+"""
+ADD_A_USER = """
+    ln -s ../proc/self/mounts /etc/mtab  # as booting would
+    apt-get -qq update
+    apt-get -qq install sudo
+    useradd --create-home --shell /bin/bash user
+    echo 'user ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
+    env | grep -i _proxy= >>/etc/environment || true
+    chown -R user: /srv/vsysfs
+"""
+
+
+def run(*argv, **options):
+    result = subprocess.run(argv, capture_output=True, text=True, **options)
+    assert result.returncode == 0, f"{argv}:\n{result.stdout}{result.stderr}"
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A git repository of the work tree as it is, without what git ignores."""
+    git = need_tool("git")
+    need((CHECKOUT / ".git").exists(), "this is not a git checkout")
+    folder = tmp_path_factory.mktemp("repository")
+    run(git, "init", "--quiet", folder)
+    run(git, "--git-dir", folder / ".git", "--work-tree", CHECKOUT, "add", "--all", cwd=CHECKOUT)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false")
+    run(git, *identity, "commit", "--quiet", "--message=The work tree", cwd=folder)
+    run(git, "checkout", "--quiet", ".", cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    """Built by way of the source archive, as for a release."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, repository)
+    (path,) = folder.glob("*.whl")
+    return path
+
+
+def install(folder, *requirement):
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", *requirement, umask=0o022)
+    return folder
+
+
+def check_demo(sandbox, venv, inventory):
+    where = sandbox.run([venv / "bin/python", "-c", "import vsysfs; print(vsysfs.__file__)"]).stdout
+    assert Path(where).is_relative_to(venv)
+    output = sandbox.run([venv / "bin/vsysfs", "demo"], user=True, env={"COLUMNS": "200"}).stdout
+    for gpu in inventory.gpus:
+        assert gpu.address.removeprefix("0000:") in output
+    assert not [line for line in sandbox.mounts() if "fuse.vsysfs" in line]
+
+
+def test_wheel_holds_the_whole_package_and_nothing_else(repository, wheel):
+    tracked = set(run("git", "ls-files", "vsysfs", cwd=repository).splitlines())
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == tracked
+
+
+def test_demo_runs_from_a_wheel_with_only_the_declared_dependencies(sandbox, wheel, h100_inventory):
+    venv = install(sandbox.folder / "venv", wheel)
+    check_demo(sandbox, venv, h100_inventory)
+    hook = sandbox.run([venv / "bin/vsysfs-hook", "no-such-stage"], check=False)
+    assert hook.returncode == 2
+    assert "createRuntime" in hook.stderr
+
+
+def test_demo_runs_from_a_git_url(sandbox, repository, h100_inventory):
+    venv = install(sandbox.folder / "venv", "--no-deps", f"git+{repository.as_uri()}")
+    # The wheel's test installs the dependencies; this one borrows them.
+    (packages,) = venv.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    check_demo(sandbox, venv, h100_inventory)
+
+
+@pytest.fixture(scope="module")
+def debian(tmp_path_factory):
+    """The least that is Debian 12, kept in the lab. It is shared: do not change it."""
+    base = lab_dir() / "debian"
+    if not base.exists():
+        folder = tmp_path_factory.mktemp("debootstrap")
+        mirror = os.environ.get("DEBIAN_MIRROR", "http://deb.debian.org/debian")
+        with Sandbox(folder, network=False) as sandbox:
+            debootstrap = [need_tool("debootstrap"), "--variant=minbase", "bookworm", folder / "base", mirror]
+            sandbox.run(debootstrap, env=PROXIES, timeout=1200)
+        # pip in there should trust what this machine trusts, such as a mirror's certificate.
+        shutil.copy(ssl.get_default_verify_paths().cafile, folder / "base/etc/trusted.crt")
+        (folder / "base/etc/pip.conf").write_text("[global]\ncert = /etc/trusted.crt\n")
+        run("mv", folder / "base", base)
+    return base
+
+
+@pytest.mark.on_request
+@pytest.mark.timeout(3600)
+def test_the_readmes_commands_work_on_a_new_debian(tmp_path, debian, repository, h100_inventory):
+    root = tmp_path / "root"
+    run("cp", "--archive", debian, root)
+    shutil.copytree(repository, root / "srv/vsysfs")
+    with Sandbox(tmp_path, network=False) as sandbox:
+
+        def inside(*argv):
+            enter = ["unshare", "--mount", "sh", "-ec", ENTER, root]
+            return sandbox.run([*enter, *argv], env=PROXIES | {"PATH": SYSTEM_PATH}, timeout=1500).stdout
+
+        def as_user(command):
+            return inside("su", "--login", "user", "--command", f"cd /srv/vsysfs && {command}")
+
+        inside("sh", "-ec", ADD_A_USER)
+
+        demo = as_user("COLUMNS=200 ./examples/demo.sh")
+        for gpu in h100_inventory.gpus:
+            assert gpu.address.removeprefix("0000:") in demo
+
+        # One test for each kind of tool that needs no lab. CI turns a missing tool into a failure.
+        chosen = "tests/cli/test_demo.py tests/host/test_sim.py tests/batch tests/containers/test_engines.py"
+        print(as_user(f"CI=true ./tests/run.sh {chosen} -k 'not -new-'"))
+        assert inside("find", "/srv/vsysfs", "-user", "root") == ""
+
+
+@pytest.mark.on_request
+@pytest.mark.timeout(1800)
+def test_image_serves_a_container(tmp_path, debian, repository, h100_inventory):
+    buildah = [need_tool("buildah"), "--storage-driver=vfs", f"--root={tmp_path}/storage"]
+    with Sandbox(tmp_path, network=False) as sandbox:
+
+        def build(*args):
+            return sandbox.run([*buildah, *args], env=PROXIES, timeout=1200).stdout.strip()
+
+        scratch = build("from", "scratch")
+        build("add", scratch, debian, "/")
+        build("commit", "--rm", scratch, "localhost/base")
+
+        build("build", "--isolation=chroot", "--build-arg=BASE=localhost/base", "--tag=vsysfs", repository)
+        config = json.loads(build("inspect", "--type=image", "vsysfs"))["OCIv1"]["config"]
+        rootfs = Path(build("mount", build("from", "vsysfs")))
+        assert not (rootfs / "usr/bin/gcc").exists()
+
+        def run_the_image(oci):
+            oci["process"] |= {
+                "args": [*config["Entrypoint"], *config["Cmd"], "--host=h100"],
+                "env": config["Env"],
+            }
+            oci["process"]["capabilities"] = dict.fromkeys(
+                ("bounding", "effective", "permitted"), DAEMON_CAPS
+            )
+            oci["linux"]["namespaces"].remove({"type": "pid"})
+
+        sandbox.make_nodes(h100_inventory)
+        sandbox.sh("mkdir -m 700 /run/vsysfs")
+        with Runtime(sandbox) as plain, Runtime(sandbox, hooks=vsysfs_hooks()) as wired:
+            daemon = plain.start(
+                run_the_image,
+                rootfs=rootfs,
+                privileged=True,
+                host_network=True,
+                devices=["/dev/fuse"],
+                binds=["/run/vsysfs"],
+            )
+            wait_for(lambda: daemon.exec(["vsysfs", "status"], check=False).returncode == 0, "the daemon")
+            devices = Devices(h100_inventory)
+            job = wired.start(devices=devices.nodes([2], ["mlx5_2"]))
+            assert devices.seen_by(job) == devices.only([2], ["mlx5_2"])
