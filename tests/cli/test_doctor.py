@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from tests.support.daemon import Daemon
-from tests.support.needs import need_tool
+from tests.support.needs import need_root, need_tool
 from tests.support.sandbox import BIN
-from vsysfs.cli.doctor import rdma, system
+from vsysfs.cli.doctor import rdma, service, system
 from vsysfs.cli.survey import surveyed
 from vsysfs.host.sim import description as d
 
@@ -111,6 +111,18 @@ def test_hook_wiring_and_the_daemon(sandbox):
         found = doctor(sandbox)
     assert found["daemon"].startswith("ok")
     assert "error: podman: its hook runs /gone/" in found["hook"]
+
+
+def test_no_engine_and_then_one_whose_settings_are_damaged(tmp_path):
+    need_root()  # anyone else is told only of their own Podman
+
+    def hook():
+        return by_check([vars(found) for found in service.check_service(tmp_path, str(tmp_path))])["hook"]
+
+    assert hook().startswith("note: No container engine")
+    (tmp_path / "etc/docker").mkdir(parents=True)
+    (tmp_path / "etc/docker/daemon.json").write_text("{")
+    assert hook().startswith("warning: docker: ") and "daemon.json" in hook()
 
 
 def test_a_problem_that_the_daemon_reports(sandbox, h100):

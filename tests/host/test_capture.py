@@ -14,10 +14,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.needs import need_tool
 from vsysfs.attach.errors import BadInput, Failure
 from vsysfs.host.capture.collect import collect
 from vsysfs.host.capture.identifiers import anonymize
 from vsysfs.host.capture.output import check_destination, write_archive
+from vsysfs.host.inventory import Role
 from vsysfs.host.load import loaded_host
 from vsysfs.host.scan import scan
 from vsysfs.host.sim import description as d
@@ -65,6 +67,21 @@ def test_this_machine_replays(tmp_path):
             assert len(replayed.sys.read(f"{function.path}/config")) == 64
     addresses = (path.read_text() for path in Path("/sys/class/net").glob("*/address"))
     assert_absent([address for address in addresses if len(address) > 12], archive)
+
+
+def test_a_view_of_this_machine_and_of_its_capture_list_the_same(sandbox, tmp_path):
+    need_tool("lspci")
+    with loaded_host(None) as live:
+        last = [function for function in scan(live).functions.values() if function.role is Role.OTHER][-1]
+    policy = tmp_path / "policy.yaml"
+    policy.write_text(f"classify: {{gpu: {last.vendor:x}:{last.device:x}}}\nviews: [{{name: a, gpus: none}}]")
+    sandbox.sh("vsysfs capture /run/host.tar")
+    listing = "sh -c 'ls /sys/bus/pci/devices /sys/class/block; lspci -n'"
+    here, replayed = (
+        sandbox.sh(f"vsysfs run {policy} {host} -- {listing}") for host in ("", "--host /run/host.tar")
+    )
+    assert here == replayed
+    assert last.address not in here and last.address in sandbox.sh(listing)
 
 
 def test_h100_replays_with_no_identifier_and_nothing_root_only(h100, h100_inventory, tmp_path):

@@ -68,7 +68,7 @@ def _measure(stream: IO[bytes]) -> None:
     stream.seek(0)
     size = members = 0
     last = b""
-    while chunk := stream.read(1 << 20):
+    while chunk := stream.read(1 << 16):  # a larger buffer is mapped afresh each time
         size += len(chunk)
         last = (last + chunk[-512:])[-512:]
         # Of each 512-byte block: where a header has its type, and the first letter of its magic, "ustar".
