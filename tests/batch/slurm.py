@@ -12,9 +12,8 @@ SlurmUser=root
 StateSaveLocation=/run/slurm/state
 SlurmdSpoolDir=/run/slurm/spool
 MailProg=/bin/true
-# The machine's cgroups are not the test's to change, so no device is constrained.
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+TaskPlugin=task/{tasks}
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
@@ -26,11 +25,19 @@ PartitionName=all Nodes=ALL Default=YES
 """
 
 
-def start_slurm(sandbox, inventory):
-    """Afterwards `srun` and `sbatch` work in the sandbox, whose /dev must hold the GPUs' nodes."""
+def start_slurm(sandbox, gpu_nodes, *, constrain=False):
+    """Afterwards `srun` and `sbatch` work in the sandbox. Slurm counts the GPUs in the order given.
+
+    To `constrain` devices takes a `node_sandbox`, on a machine with the first version of cgroups.
+    """
     lab = lab_dir() / "slurm"
     need(lab.is_dir(), f"{lab} is missing: run .ci/setup-slurm")
     name = socket.gethostname().partition(".")[0]
+    sandbox.sh("mkdir -p /run/cgroup/devices")
+    if constrain:
+        need(sandbox.path("/sys/fs/cgroup/devices").is_dir(), "needs the devices controller of cgroup v1")
+        own = f"/sys/fs/cgroup/devices{sandbox.cgroup}"
+        sandbox.sh(f"mkdir {own}; mount --bind {own} /run/cgroup/devices")
     sandbox.sh(
         f"mkdir -p /run/munge /run/slurm/state /run/slurm/spool /etc/slurm /run/programs/sbin;"
         f"for name in slurmctld slurmd slurmstepd; do ln -s $name-wlm /run/programs/sbin/$name; done;"
@@ -38,14 +45,15 @@ def start_slurm(sandbox, inventory):
         f"echo 127.0.0.1 localhost {name} >/run/hosts; mount --bind /run/hosts /etc/hosts;"
         # With no other address, the resolver takes IPv4 to be absent.
         "ip address add 192.0.2.1/32 dev lo;"
-        "mount -t tmpfs tmpfs /sys/fs/cgroup; echo CgroupPlugin=cgroup/v1 >/etc/slurm/cgroup.conf;"
         "mungekey --keyfile=/run/munge/key;"
         "munged --force --key-file=/run/munge/key --log-file=/run/munge/log --seed-file=/run/munge/seed"
     )
-    sandbox.path("/etc/slurm/slurm.conf").write_text(_SETTINGS.format(name=name, gpus=len(inventory.gpus)))
-    nodes = (node.path for gpu in inventory.gpus for node in gpu.nodes if node.path.startswith("nvidia"))
-    sandbox.path("/etc/slurm/gres.conf").write_text("".join(f"Name=gpu File=/dev/{node}\n" for node in nodes))
-    sandbox.sh("chmod a+r /etc/slurm/*")
+    for file, text in {
+        "slurm": _SETTINGS.format(name=name, gpus=len(gpu_nodes), tasks="cgroup" if constrain else "none"),
+        "gres": "".join(f"Name=gpu File={node}\n" for node in gpu_nodes),
+        "cgroup": "CgroupPlugin=cgroup/v1\nCgroupMountpoint=/run/cgroup\nConstrainDevices=yes\n",
+    }.items():
+        sandbox.sh(f"cat >/etc/slurm/{file}.conf", input=text)
 
     log_file = sandbox.folder / "slurm.log"
     with log_file.open("w") as log:

@@ -7,6 +7,8 @@ import pytest
 
 from tests.batch.mpi import ONLY_SHARED_MEMORY, build_ring, check_ring
 from tests.batch.slurm import start_slurm
+from tests.support.containerd import node_sandbox
+from tests.support.cri_views import LOOK, Seen, view_of
 from tests.support.needs import SYSTEM_PATH
 from tests.support.sandbox import UID, VSYSFS, Sandbox
 from tests.support.wait import wait_for
@@ -21,7 +23,7 @@ def cluster(tmp_path_factory, h100, h100_inventory):
     tmp_path_factory.getbasetemp().chmod(0o755)
     with Sandbox(tmp_path_factory.mktemp("slurm")) as sandbox:
         sandbox.make_nodes(h100_inventory)
-        start_slurm(sandbox, h100_inventory)
+        start_slurm(sandbox, [f"/dev/nvidia{gpu.minor}" for gpu in h100_inventory.gpus])
         script = f'#!/bin/sh\n[ "$1" = run ] && shift && set -- run --host {h100} "$@"\nexec {VSYSFS} "$@"\n'
         sandbox.sh("mkdir /run/bin; cat >/run/bin/vsysfs; chmod 755 /run/bin/vsysfs", input=script)
         sandbox.run(["salloc", "--no-shell", "--gres=gpu:2"])
@@ -64,3 +66,17 @@ def test_a_job_keeps_its_view_while_it_handles_a_signal(cluster):
     cluster.run(["scancel", "--signal=TERM", step])
     output, errors = job.communicate(timeout=60)
     assert (job.returncode, output, "vsysfs" in errors) == (3, "mlx5_2\n4: ACTIVE\n", False), errors
+
+
+@pytest.mark.on_request
+def test_constrained_devices_outrank_slurms_numbers(tmp_path, h100, h100_inventory):
+    """gres.conf is in the order of minors here, as it commonly is, which is not this host's PCI order."""
+    with node_sandbox(tmp_path) as sandbox:
+        sandbox.make_nodes(h100_inventory)
+        start_slurm(sandbox, [f"/dev/nvidia{minor}" for minor in range(8)], constrain=True)
+        by_access = tmp_path / "access.yaml"
+        sandbox.sh(f"echo 'views: [{{name: job, gpus: {{from: access}}, rdma: nearest}}]' >{by_access}")
+        for policy in ("policies/slurm.yaml", by_access):
+            run = [VSYSFS, "run", policy, "--host", h100, "--"]
+            result = sandbox.run(["srun", "--gres=gpu:2", *run, "sh", "-c", LOOK], **AS_USER)
+            assert Seen.parse(result.stdout) == view_of([0, 1], [4, 0])

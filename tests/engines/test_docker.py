@@ -92,6 +92,20 @@ def test_the_default_runtime_and_its_arguments_stay(machine):
     assert config["runtimes"]["g"] == {"path": "runsc"}
 
 
+@pytest.mark.parametrize("default", [None, "nvidia"])
+def test_a_running_docker_is_told_its_default_and_a_later_uninstall_tidies_up(machine, default):
+    config = {"runtimes": {"nvidia": {"path": "nvidia-container-runtime"}}}
+    config |= {"default-runtime": default} if default else {}
+    machine.write({CONFIG: json.dumps(config), "/var/run/docker.pid": "1"})
+    machine.install("docker")
+    for _ in range(2):
+        machine.uninstall("docker")
+        assert machine.json(CONFIG) == config | {"default-runtime": default or "runc"}
+    (machine / "/var/run/docker.pid").unlink()
+    machine.uninstall("docker")
+    assert machine.json(CONFIG) == config and not (machine / FOLDER).exists()
+
+
 def test_in_front_of_runc_without_a_daemon(machine, sandbox, h100_inventory):
     sandbox.make_nodes(h100_inventory)
     with Runtime(sandbox) as runc:
@@ -159,7 +173,8 @@ def test_dockerd_gives_views_and_its_containers_outlive_uninstall(machine, tmp_p
         assert seen_by(first) == view_of([3], [1])
         docker.command("restart", "--time=0", first.id)
         assert not has_view(first)
-        assert not has_view(third := docker.start(nodes_for([3], [1])))
+        third = docker.start(nodes_for([3], [1]))
+        assert not has_view(third)
         docker.command("rm", "--force", first.id, third.id)
         docker.process.terminate()
         docker.process.wait(30)

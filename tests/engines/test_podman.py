@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.containers import StartFailed, make_rootfs
+from tests.support.containers import StartFailed, make_rootfs, vsysfs_hooks
 from tests.support.cri_views import LOOK, Seen, has_view, nodes_for, seen_by, view_of
 from tests.support.daemon import Daemon
 from tests.support.needs import need_tool
@@ -104,11 +104,15 @@ def test_a_job_with_no_systemd_has_a_daemon_while_its_command_runs(sandbox, h100
         assert sandbox.run([VSYSFS, "status"], user=True, check=False).returncode == 1
 
 
-@pytest.mark.parametrize("new", [False, True], ids=["old", "new"])
-def test_a_view_is_a_cdi_device(sandbox, h100, new):
+@pytest.mark.parametrize(
+    ("new", "installed"), [(False, False), (False, True), (True, True)], ids=["alone", "old", "new"]
+)
+def test_a_view_is_a_cdi_device(sandbox, h100, new, installed):
+    """After `install` the hook runs twice, and only the spec's entry names the view."""
+    hooks = vsysfs_hooks(stages=("precreate", "createRuntime", "poststop")) if installed else {}
     with (
         Daemon(sandbox, host=h100, policy=GRANTING % "") as daemon,
-        Podman(sandbox, new=new, hooks={}) as podman,
+        Podman(sandbox, new=new, hooks=hooks) as podman,
     ):
         daemon.cli("cdi", daemon.policy_file, "--host", h100, "--output", "/etc/cdi/vsysfs.yaml")
         container = podman.start(devices=["vsysfs.io/view=2nd-rail"])

@@ -10,10 +10,13 @@ import pytest
 from tests.engines.compose import CHECKOUT, node_of, render, run_flags
 from tests.engines.node import BASE_SPEC, NodesContainerd
 from tests.support.cri_views import LOOK, Seen, nodes_for, seen_at_start, seen_by, view_of
+from tests.support.needs import need_tool
 from tests.support.podman import Podman
-from tests.support.sandbox import UID, VSYSFS
+from tests.support.sandbox import UID, VSYSFS, Sandbox
+from tests.test_packaging import PROXIES, debian  # noqa: F401
 from vsysfs.attach.errors import BadInput
 from vsysfs.attach.hook_entry import is_ours
+from vsysfs.engines.usernetes import VENV
 
 EXAMPLE = Path(__file__).parents[2] / "examples/usernetes"
 POLICY = str(EXAMPLE / "policy.yaml")
@@ -135,6 +138,9 @@ def test_a_rootless_node_and_its_pods(checkout, sandbox, host):
         for opener in (node, first, plugin):
             opener.sh("exec 3<>/dev/infiniband/uverbs2")
 
+        status = json.loads(node.sh(f"{VENV}/bin/python -m vsysfs status --json"))
+        assert status["healthy"] and {"node", first.id, plugin.id} < {view["id"] for view in status["views"]}
+
         bundle = f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{first.id}"
         hooks = json.loads(node.path(f"{bundle}/config.json").read_text())["hooks"]
         assert {stage: [is_ours(hook) for hook in entries] for stage, entries in hooks.items()} == {
@@ -149,6 +155,26 @@ def test_a_rootless_node_and_its_pods(checkout, sandbox, host):
         assert (seen_by(node), seen_by(first)) == (JOBS_DEVICES, view_of([5], [2]))
         assert seen_at_start(pod(privileged=True)) == JOBS_DEVICES
         assert node.sh(f"umount {BASE_SPEC}; cat {BASE_SPEC}") == kinds_spec
+
+
+@pytest.mark.on_request
+@pytest.mark.timeout(1800)
+def test_the_image_step_builds_what_the_daemon_needs(checkout, tmp_path, debian):  # noqa: F811
+    checkout.install("usernetes", policy=POLICY)
+    service = render(checkout.root, **JOB)["node"]
+    with Sandbox(tmp_path, network=False) as sandbox, Podman(sandbox, hooks={}) as podman:
+
+        def buildah(*args):
+            argv = [need_tool("buildah"), "--storage-driver=vfs", f"--root={tmp_path}/storage", *args]
+            return sandbox.run(argv, env=PROXIES, timeout=1200).stdout.strip()
+
+        buildah("add", base := buildah("from", "scratch"), debian, "/")
+        buildah("commit", "--rm", base, "localhost/node")
+        buildah("build", "--isolation=chroot", "--tag=with-vsysfs", service["build"]["context"])
+        rootfs = buildah("mount", buildah("from", "with-vsysfs"))
+        node = podman.start(*run_flags(service), privileged=True, rootfs=rootfs)
+        look = f"vsysfs serve --node --host=h100 --policy={POLICY} -- ls /sys/class/infiniband"
+        assert node.sh(look, timeout=300) == "mlx5_2\nmlx5_3\n"
 
 
 def test_a_service_beside_the_node_has_the_same_view(sandbox, h100):

@@ -50,7 +50,8 @@ class Docker:
             else:
                 runtimes[name]["path"] = _real_runtime(site, runtimes[name]["path"])
         spared = site.files.read(_launcher(NAME)) is not None and not site.earlier
-        if config.data.get("default-runtime") in (NAME, "runc" if spared else NAME) and NAME not in runtimes:
+        ours = [NAME, "runc"] if spared else [NAME]  # see `spare_containers`
+        if config.data.get("default-runtime") in ours and NAME not in runtimes:
             del config.data["default-runtime"]
         if site.files.read(CONFIG) is not None:
             write_json(site.files, CONFIG, config.data)

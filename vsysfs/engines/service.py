@@ -38,7 +38,6 @@ def unit_text(command: Sequence[str], *settings: str, user: bool = False) -> str
         "RestartSec=1",
         # The process that holds Podman's user namespace may start here, and containers are lost without it.
         f"KillMode={'process' if user else 'mixed'}",
-        "FileDescriptorStoreMax=16",
         *([] if user else ["OOMScoreAdjust=-999"]),
         *settings,
         "",
