@@ -1,0 +1,156 @@
+"""The checks that every view must pass. They know the inventory and the assignment, and none of the rules."""
+
+import os
+import posixpath
+import re
+import stat
+from typing import NamedTuple
+
+from vsysfs.host.sim.writer import ROOT_ONLY
+
+_STUB_FILE = re.compile(
+    r"class|(subsystem_)?(vendor|device)|revision|subsystem|(max|current)_link_(speed|width)"
+    r"|numa_node|local_cpu(s|list)"
+)
+_ADDRESS = re.compile(r"[0-9a-f]{4,5}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_WORD = re.compile(r"[A-Za-z0-9_]+")
+
+
+class Item(NamedTuple):
+    kind: int
+    content: bytes | int | None  # a link's text, a file's bytes, a node's number; for an error, -errno
+
+
+def _item(mode, rdev, read_link, read_file):
+    kind = stat.S_IFMT(mode)
+    if kind == stat.S_IFLNK:
+        return Item(kind, read_link())
+    if kind != stat.S_IFREG:
+        return Item(kind, rdev if kind == stat.S_IFCHR else None)
+    try:
+        return Item(kind, read_file())
+    except OSError as error:
+        return Item(kind, -error.errno)
+
+
+def snapshot_of_view(view, folder=""):
+    """Everything in a `View`, by path."""
+    from vsysfs.view.view import read
+
+    found = {}
+    for name, verdict in view.children(folder).items():
+        path, entry = posixpath.join(folder, name), verdict.entry
+        found[path] = _item(entry.mode, entry.rdev, lambda e=entry: e.data, lambda v=verdict: read(v))
+        if stat.S_ISDIR(entry.mode) and not entry.refused:
+            found |= snapshot_of_view(view, path)
+    return found
+
+
+def snapshot_of_folder(top):
+    """The same of a mounted view, or of a replayed host."""
+    found = {}
+    for folder, folders, files in os.walk(top):
+        for path in (os.path.join(folder, name) for name in folders + files):
+            status = os.lstat(path)
+            found[os.path.relpath(path, top)] = _item(
+                status.st_mode,
+                status.st_rdev,
+                lambda p=path: os.readlink(os.fsencode(p)),
+                lambda p=path: _read(p),
+            )
+    return found
+
+
+def _read(path):
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def resolve(snapshot, path):
+    """As realpath; None if something on the way is missing."""
+    done = ""
+    for name in path.split("/"):
+        done = posixpath.dirname(done) if name == ".." else posixpath.join(done, name) if name else done
+        if done and done not in snapshot:
+            return None
+        if done and snapshot[done].kind == stat.S_IFLNK:
+            done = resolve(snapshot, f"{posixpath.dirname(done)}/{snapshot[done].content.decode()}")
+            if done is None:
+                return None
+    return done
+
+
+def names_in(snapshot, folder):
+    return {posixpath.basename(path) for path in snapshot if posixpath.dirname(path) == folder}
+
+
+def audit(snapshot, inventory, assignment, in_use=()):
+    """The faults of a view, each as a line. `in_use` names the interfaces with an address or a master."""
+    return [
+        *(f"{p} dangles" for p, i in snapshot.items() if i.kind == stat.S_IFLNK and not resolve(snapshot, p)),
+        *(f"{p} holds root's bytes" for p, i in snapshot.items() if ROOT_ONLY in _bytes(i)),
+        *_leaks(snapshot, inventory, assignment, set(in_use)),
+        *_disagreements(snapshot, inventory, assignment),
+    ]
+
+
+def _bytes(item):
+    return item.content if isinstance(item.content, bytes) else b""
+
+
+def _assigned_adapters(inventory, assignment):
+    keys = {key for key, _ in assignment.ports}
+    return [adapter for adapter in inventory.adapters if adapter.key in keys]
+
+
+def _leaks(snapshot, inventory, assignment, in_use):
+    adapters = _assigned_adapters(inventory, assignment)
+    rdma = {adapter.address for adapter in adapters if adapter.address} | assignment.bare_functions
+    parts = {part for gpu in inventory.gpus if gpu.address in assignment.gpus for part in gpu.parts}
+    hidden = {function.address for function in inventory.functions.values() if function.role.managed}
+    hidden -= rdma | parts | assignment.gpus | assignment.nvswitches
+    stubs = {address[:-1] + "0" for address in rdma} | {address[:-4] + "00.0" for address in rdma}
+    stubs |= {gpu.address for gpu in inventory.gpus if assignment.peer_stubs}
+
+    words = set()
+    for adapter in inventory.adapters:
+        for port in adapter.ports:
+            if (adapter.key, port.number) not in assignment.ports:
+                words |= {n.name for n in port.netdevs if f"/{adapter.address}/" in n.path} - in_use
+                words |= {posixpath.basename(node.path) for node in (port.umad, port.issm) if node}
+        if adapter not in adapters:
+            words |= {adapter.name, *([posixpath.basename(adapter.uverbs.path)] if adapter.uverbs else [])}
+
+    for path, item in snapshot.items():
+        text = _bytes(item).decode(errors="replace")
+        for word in words.intersection(_WORD.findall(f"{path} {text}")):
+            yield f"{path} names {word}"
+        for address in hidden.intersection(_ADDRESS.findall(f"{path} {text}")):
+            below = path.removeprefix(f"sys/{inventory.functions[address].path}")
+            if not (address in stubs and below != path and (not below or _STUB_FILE.fullmatch(below[1:]))):
+                yield f"{path} names {address}"
+
+    for address in (rdma | parts | assignment.gpus | assignment.nvswitches) & inventory.functions.keys():
+        if resolve(snapshot, f"sys/bus/pci/devices/{address}") != f"sys/{inventory.functions[address].path}":
+            yield f"{address} is missing"
+
+
+def _disagreements(snapshot, inventory, assignment):
+    adapters = _assigned_adapters(inventory, assignment)
+    shown, wanted = names_in(snapshot, "sys/class/infiniband"), {a.name for a in adapters if not a.elsewhere}
+    if shown != wanted:
+        yield f"class/infiniband holds {shown}, not {wanted}"
+    in_sys = {}
+    for kind in ("infiniband_verbs", "infiniband_mad", "misc"):
+        for name in names_in(snapshot, f"sys/class/{kind}"):
+            number = resolve(snapshot, f"sys/class/{kind}/{name}/dev")
+            if number and (kind != "misc" or name == "rdma_cm"):
+                in_sys[name] = os.makedev(*map(int, snapshot[number].content.split(b":")))
+    in_dev = {
+        name: snapshot[f"dev/infiniband/{name}"].content for name in names_in(snapshot, "dev/infiniband")
+    }
+    if in_sys != in_dev:
+        yield f"/sys has the nodes {in_sys}, and /dev has {in_dev}"
+    for adapter in adapters:
+        if adapter.uverbs and adapter.uverbs.rdev not in in_dev.values():
+            yield f"{adapter.name} has no node"
