@@ -122,6 +122,10 @@ def _run(options: dict[str, str], data: bytes) -> int:
             pass  # the daemon sees the container's exit by itself
         return 0
 
+    if fields["bundle"] == "/":
+        # crun reports its working folder, which it loses as it makes nodes for a user namespace. Its child,
+        # which has run nothing of the image yet, is still there.
+        state["bundle"] = fields["bundle"] = posix.readlink(f"/proc/{state['pid']}/cwd")
     config = posix.open(f"{fields['bundle']}/config.json", posix.O_RDONLY)
     fds = [posix.pidfd_open(state["pid"]), config]
     try:

@@ -1,6 +1,7 @@
 """Covers parts of a container's /sys and /proc."""
 
 import os
+import stat
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -55,22 +56,34 @@ def _cover(target: Target, path: str, source: int | None, folder: str) -> None:
     stale = under.ours and under.point == path
     if source is None and stale and under.kind != FUSE_TYPE:
         return
-    # Masks and volumes go back on top. A bind of the real sysfs would undo the view.
+    # Masks and volumes go back on top.
     carried = {}
     for mount in list(target.mounts.values()):
-        if (
-            mount.parent == under.id
-            and mount.point.startswith(f"{path}/")
-            and mount.kind not in ("sysfs", FUSE_TYPE)
-        ):
+        if mount.parent == under.id and mount.point.startswith(f"{path}/") and mount.kind != FUSE_TYPE:
             with suppress(OSError):
-                carried[mount.point] = linux.clone_tree(target.open(mount.point), recursive=True)
+                if mount.kind != "sysfs" or _is_for_writing(target, mount):
+                    carried[mount.point] = linux.clone_tree(target.open(mount.point), recursive=True)
     source = _blank() if source is None else source
     if not (stale and _replace(target, path, source)):
         target.put(source, path)
     for point, clone in carried.items():
         with suppress(FileNotFoundError, NotADirectoryError):  # it lay on something that is now hidden
             target.put(clone, point)
+
+
+def _is_for_writing(target: Target, mount: Mount) -> bool:
+    """A bind of the real sysfs undoes that part of the view, so it stays only where the view cannot stand in.
+
+    Volumes are writable by default, but a folder of links, as class/infiniband is, has nothing to write.
+    """
+    if mount.read_only:
+        return False
+    try:
+        folder = os.open(".", os.O_RDONLY, dir_fd=target.open(mount.point))
+    except NotADirectoryError:
+        return True
+    modes = (entry.stat(follow_symlinks=False).st_mode for entry in list(os.scandir(folder)))
+    return any(mode & stat.S_IWUSR and not stat.S_ISLNK(mode) for mode in modes)
 
 
 def _replace(target: Target, path: str, source: int) -> bool:

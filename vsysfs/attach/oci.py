@@ -171,7 +171,7 @@ def inspect_running(id: str, pid: int) -> Container:
         masked=tuple(
             mount.point
             for mount in mounts
-            if mount.point.startswith("/sys/")
+            if mount.point.startswith(("/sys/", "/proc/"))
             and not mount.ours
             and (mount.root == "/null" or (mount.kind == "tmpfs" and mount.read_only))
         ),

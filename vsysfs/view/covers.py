@@ -75,7 +75,8 @@ class Planner:
         return Plan(
             folder=folder,
             replayed_devices=self._replayed,
-            covers=self._covers,
+            # A container has a debugfs only if it asked for one, as tracers do.
+            covers=[path for path in self._covers if not (container and path == "kernel/debug")],
             grafts=[MEMORY_PEERS] if view.verdict(f"sys/{MEMORY_PEERS}").entry else [],
             rdma_nodes=[
                 PlannedNode(name=posixpath.basename(node.path), rdev=node.rdev, mode=node_mode(node))
