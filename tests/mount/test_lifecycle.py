@@ -1,0 +1,124 @@
+"""However a daemon ends, or fails to begin, it leaves nothing behind."""
+
+import signal
+import subprocess
+
+import pytest
+
+from tests.support.mounted import Mounted, processes, run_argv, write_policy
+from tests.support.sandbox import UID, VSYSFS
+from tests.support.wait import wait_for
+
+both = pytest.mark.parametrize("user", [False, True], ids=["root", "user"])
+
+
+def leftovers(sandbox):
+    files = sandbox.sh(f"find /run/vsysfs /run/user/{UID}/vsysfs -mindepth 1 2>/dev/null || true").split()
+    return [
+        *(line for line in sandbox.mounts() if "fuse.vsysfs" in line),
+        *processes(sandbox).values(),
+        *(path for path in files if not path.rpartition("/")[2].startswith(("userns-", "lock"))),
+    ]
+
+
+@both
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_a_signal_unmounts_even_a_view_in_use(sandbox, h100, user, number):
+    view = Mounted(sandbox, "gpus: [0]", host=h100, user=user)
+    busy = sandbox.popen(["sh", "-c", "echo; read x"], user=user, cwd=f"{view.inside}/sys", **PIPES)
+    busy.stdout.readline()
+    view.process.send_signal(number)
+    assert (view.process.wait(30), view.process.stderr.read()) == (0, "")
+    busy.communicate("\n")
+    assert leftovers(sandbox) == []
+
+
+PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+
+
+@pytest.mark.parametrize("command", ["mount", "run", "serve"])
+def test_a_signal_at_any_stage_of_the_start_leaves_nothing(sandbox, h100, command):
+    policy = write_policy(sandbox, "gpus: [0]")
+    words = {"mount": [policy, "/run/view"], "run": [policy, "--", "sleep", "60"], "serve": []}[command]
+    stages = {
+        "the runtime folder": lambda: any(sandbox.path("/run/vsysfs").rglob("*.sock")),
+        "the keeper": lambda: "daemon.keeper" in str(processes(sandbox)),
+        "the worker": lambda: "daemon.worker" in str(processes(sandbox)),
+    }
+    for stage, reached in stages.items():
+        process = sandbox.popen([VSYSFS, command, "--host", h100, *words], **PIPES)
+        wait_for(reached, stage)
+        process.terminate()
+        assert "Traceback" not in process.communicate(timeout=30)[1]
+        assert leftovers(sandbox) == [], stage
+
+
+@both
+def test_run_passes_a_signal_on_and_exits_as_its_command(sandbox, user):
+    script = "trap 'cat /sys/class/net/lo/type; exit 9' USR1; echo; while :; do sleep 0.05; done"
+    for number, output, code in ((signal.SIGUSR1, "772\n", 9), (signal.SIGTERM, "", 128 + signal.SIGTERM)):
+        process = sandbox.popen([*run_argv(sandbox, "gpus: all"), "sh", "-c", script], user=user, **PIPES)
+        process.stdout.readline()
+        process.send_signal(number)
+        assert (*process.communicate(timeout=30), process.returncode) == (output, "", code)
+        wait_for(lambda: not leftovers(sandbox), lambda: leftovers(sandbox))
+
+
+@pytest.mark.parametrize("whom", ["-$PPID", "$(pgrep -U $USER)"], ids=["process-group", "every-process"])
+def test_a_signal_to_the_whole_job_reaches_the_command_once_and_spares_the_view(sandbox, whom):
+    # The keeper takes signals in the order of their numbers, so ALRM's arrival shows that USR1's is over.
+    script = f"""
+        trap 'echo usr1' USR1; trap '' TERM; trap 'cat /sys/class/net/lo/type; exit' ALRM
+        kill -s TERM -- {whom} 2>&-; sleep 0.2; kill -s USR1 -- {whom} 2>&-; kill -ALRM $PPID
+        while :; do sleep 0.05; done
+    """
+    argv = [*run_argv(sandbox, "gpus: all"), "sh", "-c", script]
+    result = sandbox.run(argv, user=True, start_new_session=True)
+    assert (result.stdout, result.stderr.replace("User defined signal 1\n", "")) == ("usr1\n772\n", "")
+
+
+def test_serve_lives_as_long_as_its_command(sandbox):
+    result = sandbox.run([VSYSFS, "serve", "--", "sh", "-c", f"{VSYSFS} status; exit 3"], check=False)
+    assert (result.returncode, result.stdout.split(":")[0]) == (3, "healthy")
+    assert leftovers(sandbox) == []
+
+
+def test_a_view_that_was_killed_does_not_block_the_next(sandbox, h100):
+    first = Mounted(sandbox, "gpus: [0]", host=h100)
+    first.process.kill()
+    wait_for(lambda: not processes(sandbox), "the worker to follow its keeper")
+    with Mounted(sandbox, "rdma: [mlx5_4]", host=h100, inside=first.inside) as second:
+        assert sandbox.sh(f"ls {second.inside}/sys/class/infiniband") == "mlx5_4\n"
+    assert not [line for line in sandbox.mounts() if "fuse.vsysfs" in line]
+
+
+def test_an_unmount_from_outside_ends_the_daemon(sandbox, h100):
+    view = Mounted(sandbox, "gpus: [0]", host=h100)
+    sandbox.sh(f"umount -l {view.inside}")
+    assert view.process.wait(30) == 0
+    assert leftovers(sandbox) == []
+
+
+@pytest.mark.parametrize(
+    ("set_up", "words", "user", "code", "message"),
+    [
+        ("rm /dev/fuse", ["mount", "/run/view"], False, 1, "modprobe fuse"),
+        ("rm /dev/fuse", ["run", "--", "true"], False, 1, "--device /dev/fuse"),
+        ("chmod 600 /dev/fuse", ["run", "--", "true"], True, 1, "chmod 666 /dev/fuse"),
+        ("mkdir /run/view", ["mount", "/run/view"], True, 1, "use a folder of your own"),
+        ("mkdir -p /run/view/kept", ["mount", "/run/view"], False, 2, "is not empty"),
+        ("touch /run/view", ["mount", "/run/view"], False, 2, "not a folder"),
+        ("", ["mount", "/run/view", "--view", "w"], False, 2, "'w'"),
+        ("", ["run", "--", "no-such-command"], False, 127, "command not found"),
+        ("", ["run", "--", "/etc/passwd"], False, 126, "cannot be run"),
+        ("", ["run", "--runtime-dir", "/dev/shm", "--", "true"], False, 1, "shared by all users"),
+    ],
+)
+def test_a_failed_start_says_why_in_one_line(sandbox, h100, set_up, words, user, code, message):
+    sandbox.sh(set_up)
+    argv = [VSYSFS, words[0], write_policy(sandbox, "gpus: [0]"), "--host", h100, *words[1:]]
+    result = sandbox.run(argv, user=user, check=False)
+    [line] = result.stderr.splitlines()
+    assert message in line
+    assert result.returncode == code
+    assert leftovers(sandbox) == []
