@@ -130,7 +130,10 @@ class Keeper:
             self._lose(self._worker, "does not answer")
         for caller, deadline in list(self._callers.items()):
             if now > deadline:
-                self._reply(caller, self._status(healthy=False))
+                silent = caller.fileno() in self._selector.get_map()
+                self._reply(
+                    caller, {"error": "the request stalled"} if silent else self._status(healthy=False)
+                )
 
     def _on_worker(self, worker: WorkerProcess, channel: Channel) -> None:
         try:

@@ -1,0 +1,137 @@
+"""A node on which to mistreat the daemon: the simulated 8-GPU host, runc, and containers that read."""
+
+import json
+import os
+import re
+import secrets
+import signal
+import subprocess
+from pathlib import Path
+
+from tests.containers.rig import Devices
+from tests.support.containers import vsysfs_hooks
+from tests.support.daemon import Daemon
+from tests.support.mounted import processes
+from tests.support.needs import need, need_tool
+from tests.support.oci import Runtime
+from tests.support.wait import wait_for
+
+READER = Path(__file__).with_name("reader.py")
+MASKED_FOLDER, MASKED_FILE = "/sys/dev/block", "/sys/devices/virtual/dmi/id/sys_vendor"
+
+
+def need_resend():
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    need(release >= (6, 9), "before Linux 6.9 a killed worker's requests fail; tests/guest covers that")
+
+
+def start_reader(sandbox, prefix, host, adapter, root=""):
+    """Starts reader.py on an adapter that the view at `root` has, and waits for its first round."""
+    port = f"class/infiniband/{adapter}/ports/1"
+    paths = [
+        f"{port}/{name}" for name in ("state", "gids/0", "counters/port_rcv_data", "../../device/vendor")
+    ]
+    values = {f"{root}/sys/{path}": (host / "sys" / path).read_text() for path in paths}
+    job = {
+        "root": root,
+        "adapter": adapter,
+        "values": values,
+        "port": sorted(os.listdir(host / "sys" / port)),
+    }
+    argv = [*prefix, "/usr/bin/python3", "-S", "-c", READER.read_text(), json.dumps(job)]
+    reader = sandbox.popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert reader.stdout.readline() == "reading\n"
+    return reader
+
+
+def finish_reader(reader):
+    """Asserts that it met no fault, and returns its number of rounds."""
+    report = json.loads(reader.communicate("", timeout=60)[0])
+    assert report["faults"] == []
+    return report["rounds"]
+
+
+def workers(sandbox):
+    return {pid for pid, words in processes(sandbox).items() if "-m vsysfs.daemon.worker" in words}
+
+
+def kill_workers(sandbox, times, rng):
+    """Kills each new worker at a random moment: mostly once it serves, and sometimes as it starts."""
+    killed = set()
+    for _ in range(times):
+        pid = wait_for(lambda: min(workers(sandbox) - killed, default=None), "a new worker")
+        if rng.random() < 0.85:
+            wait_for(lambda pid=pid: _has_run(sandbox, pid), "the worker to serve")
+        sandbox.sh(f"sleep {rng.random() * 0.1:.3f}; kill -9 {pid}")
+        killed.add(pid)
+
+
+def _has_run(sandbox, pid):
+    """Only a worker that answers the kernel has a third descriptor of /dev/fuse."""
+    try:
+        return [os.readlink(fd) for fd in sandbox.path(f"/proc/{pid}/fd").iterdir()].count("/dev/fuse") >= 3
+    except FileNotFoundError:
+        return False
+
+
+class Node:
+    def __init__(self, sandbox, host, inventory):
+        need_tool("runc")
+        assert os.listdir(f"{host}{MASKED_FOLDER}") and Path(f"{host}{MASKED_FILE}").read_text()
+        sandbox.make_nodes(inventory)
+        self.sandbox, self.host = sandbox, host
+        self.devices = Devices(inventory)
+        self.runtime = Runtime(sandbox, hooks=vsysfs_hooks())
+        self._daemons = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        logs = "".join(daemon.log for daemon in self._daemons)
+        print(logs[-5000:])
+        for daemon in self._daemons:
+            daemon.process.kill()  # frees any reader that is stuck
+        self.runtime.__exit__()
+        assert "Traceback" not in logs
+
+    def serve(self, *args, **options):
+        self._daemons.append(Daemon(self.sandbox, *args, host=self.host, **options))
+        return self._daemons[-1]
+
+    def start(self, rail):
+        """A container with one GPU, its adapter, and the machine's Python."""
+        binds = [folder for folder in ("/usr", "/lib", "/lib64") if os.path.exists(folder)]
+        return self.runtime.start(
+            lambda config: config["linux"].update(maskedPaths=[MASKED_FOLDER, MASKED_FILE]),
+            devices=self.devices.nodes([rail], [f"mlx5_{rail}"]),
+            binds=binds,
+        )
+
+    def has_its_view(self, container, rail):
+        masked = container.sh(f"ls {MASKED_FOLDER}; cat {MASKED_FILE}")
+        return not masked and self.devices.seen_by(container) == self.devices.only([rail], [f"mlx5_{rail}"])
+
+    def enter(self, container):
+        return [*self.runtime.argv, "exec", container.id]
+
+    def read_in(self, container, rail):
+        return start_reader(self.sandbox, self.enter(container), self.host, f"mlx5_{rail}")
+
+    def kill_everything(self, daemon):
+        def ours():
+            return [pid for pid, words in processes(self.sandbox).items() if "from vsysfs." in words]
+
+        self.sandbox.kill(" ".join(map(str, [*ours(), *workers(self.sandbox)])), signal.SIGKILL)
+        daemon.process.wait(30)
+        wait_for(lambda: not ours() and not workers(self.sandbox), "the daemon's processes to end")
+
+    def python(self, code, *args, **options):
+        """Runs a program beside the daemon, where it may use the sockets."""
+        script = self.sandbox.folder / f"script-{secrets.token_hex(3)}.py"
+        script.write_text(code)
+        return self.sandbox.run(["python3", script, *args], **options).stdout
+
+    def memory(self, pid):
+        """Resident KiB."""
+        return int(self.sandbox.path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0])

@@ -1,0 +1,46 @@
+"""Reads a view in every way until its input closes, and prints what went wrong. The argument is JSON."""
+
+import json
+import os
+import select
+import sys
+
+job = json.loads(sys.argv[1])
+top, adapter, values = f"{job['root']}/sys", job["adapter"], job["values"]
+port = f"{top}/class/infiniband/{adapter}/ports/1"
+files = {path: os.open(path, os.O_RDONLY) for path in values}
+folder = os.open(port, os.O_RDONLY)
+os.chdir(port)
+
+
+def read(path):
+    with open(path) as file:
+        return file.read()
+
+
+def masks():
+    with open("/proc/self/mountinfo") as file:
+        return [line.split()[4] for line in file if line.split()[4].startswith("/sys/")]
+
+
+def look(number):
+    for path, value in values.items():
+        yield path, read(path), value
+        yield f"open file {path}", os.pread(files[path], 4096, 0).decode(), value
+    yield "working folder", (sorted(os.listdir()), read("state")), (job["port"], values[f"{port}/state"])
+    yield "open folder", sorted(os.listdir(folder)), job["port"]
+    yield "adapters", os.listdir(f"{top}/class/infiniband"), [adapter]
+    yield "a new name", os.path.lexists(f"{top}/class/infiniband/absent{number}"), False
+    yield "mounts", masks(), mounted
+
+
+mounted, faults, rounds = masks(), [], 0
+while not (rounds and select.select([0], [], [], 0.02)[0]):
+    try:
+        faults += [f"{what}: {seen!r}" for what, seen, wanted in look(rounds) if seen != wanted]
+    except OSError as error:
+        faults.append(str(error))
+    if not rounds:
+        print("reading", flush=True)
+    rounds += 1
+print(json.dumps({"rounds": rounds, "faults": faults[:20]}))

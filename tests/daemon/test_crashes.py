@@ -1,0 +1,118 @@
+"""The worker is killed or replaced under running containers, and they notice nothing."""
+
+import concurrent.futures
+import random
+import shutil
+import signal
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+import vsysfs
+from tests.daemon.node import finish_reader, kill_workers, need_resend, start_reader, workers
+from tests.support.mounted import Mounted, run_argv
+from tests.support.wait import wait_for
+
+
+@contextmanager
+def busy_node(node):
+    """Eight containers read, and others start and end. Each must see its own devices throughout."""
+    containers = [node.start(rail) for rail in range(8)]
+    readers = [node.read_in(container, rail) for rail, container in enumerate(containers)]
+    done = threading.Event()
+
+    def start_more():
+        count = 0
+        while not done.wait(0.5):
+            container = node.start(count % 8)
+            assert node.has_its_view(container, count % 8)
+            container.remove()
+            count += 1
+        return count
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        starter = pool.submit(start_more)
+        try:
+            yield
+        finally:
+            done.set()
+    started, rounds = starter.result(), [finish_reader(reader) for reader in readers]
+    print(f"{started} containers started; rounds of each reader: {rounds}")
+    assert started > 0
+    assert min(rounds) > 1
+    assert all(node.has_its_view(container, rail) for rail, container in enumerate(containers))
+
+
+@pytest.mark.timeout(900)
+def test_a_hundred_kills_fail_no_read(node):
+    need_resend()
+    daemon = node.serve()
+    with busy_node(node):
+        kill_workers(node.sandbox, 100, random.Random(1))
+    status = daemon.status()
+    assert (status["replacements"], len(status["views"]), status["problems"]) == (100, 8, [])
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("times", [10, pytest.param(100, marks=pytest.mark.on_request)])
+def test_restarts_fail_no_read(node, times):
+    daemon = node.serve()
+    with busy_node(node):
+        pids = {daemon.cli("restart").stdout for _ in range(times)}
+    assert len(pids) == times
+    assert daemon.status()["replacements"] == 0
+
+
+@pytest.mark.parametrize("command", ["mount", "run"])
+def test_mount_and_run_survive_too(sandbox, h100, command):
+    need_resend()
+    keys = "gpus: [1], rdma: nearest"
+    if command == "mount":
+        reader = start_reader(sandbox, [], h100, "mlx5_1", Mounted(sandbox, keys, host=h100).inside)
+    else:
+        reader = start_reader(sandbox, run_argv(sandbox, keys, host=h100), h100, "mlx5_1")
+    kill_workers(sandbox, 5, random.Random(2))
+    assert finish_reader(reader) > 1
+
+
+def test_restart_swaps_in_new_code_and_a_broken_upgrade_costs_nothing(node):
+    installed = node.sandbox.folder / "site"
+    shutil.copytree(Path(vsysfs.__file__).parent, installed / "vsysfs")
+    daemon = node.serve(env={"PYTHONPATH": str(installed)})
+    reader = node.read_in(node.start(0), 0)
+    first = daemon.status()["pid"]
+    module = installed / "vsysfs/daemon/requests.py"
+    code = module.read_text()
+
+    module.write_text("raise SystemExit(3)\n")
+    failed = daemon.cli("restart", check=False)
+    assert (failed.returncode, daemon.status()["pid"]) == (1, first)
+    assert "exit code 3" in failed.stderr
+
+    module.write_text(f"{code}\nimport sys; print('the new release', file=sys.stderr)\n")
+    daemon.cli("restart")
+    assert daemon.status()["pid"] != first
+    assert "the new release" in daemon.log
+    finish_reader(reader)
+
+
+def test_a_new_daemon_takes_over_without_a_failed_read(node):
+    old = node.serve()
+    container = node.start(3)
+    reader = node.read_in(container, 3)
+    new = node.serve("--take-over")
+    wait_for(lambda: "a new daemon has taken over" in old.log, lambda: old.log + new.log)
+    assert old.stop() == 0
+    assert list(new.views()) == [container.id]
+    assert node.has_its_view(node.start(4), 4)
+    finish_reader(reader)
+
+
+def test_a_new_worker_keeps_the_policy_whatever_became_of_its_file(node):
+    daemon = node.serve(policy="views: [{name: no-gpus, match: {}, gpus: none}]")
+    daemon.policy_file.write_text("views: [")
+    [old] = workers(node.sandbox)
+    node.sandbox.kill(old, signal.SIGKILL)
+    assert node.devices.seen_by(node.start(2)) == node.devices.only([], ["mlx5_2"])

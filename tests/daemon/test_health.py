@@ -1,0 +1,81 @@
+"""What the daemon tells operators, systemd and Prometheus."""
+
+import json
+import signal
+import socket
+
+from tests.daemon.node import finish_reader, need_resend
+from tests.support.sandbox import VSYSFS
+from tests.support.wait import wait_for
+
+SCRAPE = """
+import urllib.request
+print(urllib.request.build_opener(urllib.request.ProxyHandler({})).open("http://127.0.0.1:9479/metrics").read().decode())
+"""
+
+
+def test_a_hung_worker_fails_status_and_is_replaced(node):
+    need_resend()
+    daemon = node.serve()
+    reader = node.read_in(node.start(0), 0)
+    hung = daemon.status()["pid"]
+    node.sandbox.kill(hung, signal.SIGSTOP)
+
+    result = daemon.cli("status", "--json", check=False)
+    assert (result.returncode, json.loads(result.stdout)["healthy"]) == (1, False)
+    assert "does not answer" in result.stderr
+    wait_for(lambda: f"worker {hung} does not answer" in daemon.log, lambda: daemon.log)
+    assert daemon.status()["pid"] != hung
+    assert json.loads(daemon.cli("status", "--json").stdout)["healthy"]
+    finish_reader(reader)
+
+
+def test_status_without_a_daemon(sandbox):
+    result = sandbox.run([VSYSFS, "status"], check=False)
+    assert result.returncode == 1
+    assert result.stderr.endswith("start `vsysfs serve`\n")
+
+
+def test_status_and_the_log_name_each_container_and_its_devices(node):
+    daemon = node.serve()
+    annotations = {
+        "io.kubernetes.cri.sandbox-namespace": "ml",
+        "io.kubernetes.cri.sandbox-name": "trainer\nvsysfs: forged",
+        "io.kubernetes.cri.container-name": "rank",
+    }
+    container = node.runtime.start(devices=node.devices.nodes([2], ["mlx5_2"]), annotations=annotations)
+    [view] = json.loads(daemon.cli("status", "--json").stdout)["views"]
+    assert (view["id"], view["gpus"], view["rdma"]) == (container.id, ["0000:44:00.0"], ["mlx5_2:1"])
+    assert f"container ml/trainer\\nvsysfs: forged/rank ({container.id}): attached" in daemon.log
+    assert "\nvsysfs: forged" not in daemon.cli("status").stdout
+
+
+def test_systemd_hears_of_readiness_health_and_the_end(node):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(str(node.sandbox.path("/run/notify")))
+        systemd.settimeout(30)
+        daemon = node.serve(env={"NOTIFY_SOCKET": "/run/notify"})
+        assert systemd.recv(99).decode() == f"READY=1\nMAINPID={daemon.status()['keeper_pid']}"
+        assert systemd.recv(99) == b"WATCHDOG=1"
+        daemon.process.terminate()
+        while (notice := systemd.recv(99)) == b"WATCHDOG=1":
+            pass
+        assert notice == b"STOPPING=1"
+
+
+def test_metrics_are_off_unless_asked_for_and_outlive_a_worker(node):
+    daemon = node.serve()
+    assert node.sandbox.sh("ss -Hltn") == ""
+    daemon.stop()
+
+    daemon = node.serve("--metrics", "9479")
+    assert node.has_its_view(node.start(0), 0)
+    lines = node.python(SCRAPE).splitlines()
+    assert {"vsysfs_views 1.0", 'vsysfs_containers_total{outcome="attached"} 1.0'} <= set(lines)
+    assert "vsysfs_requests_total 0.0" not in lines
+
+    node.sandbox.kill(daemon.status()["pid"], signal.SIGKILL)
+    daemon.status()
+    assert {"vsysfs_views 1.0", "vsysfs_worker_replacements_total 1.0"} <= set(
+        node.python(SCRAPE).splitlines()
+    )
