@@ -159,7 +159,7 @@ class Guest:
             *("-accel", "tcg,thread=single", "-M", "q35", "-cpu", "Nehalem", "-smp", "2,sockets=2"),
             *("-m", f"{self.memory_mib}M", "-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
             *("-kernel", self.kernel.image, "-initrd", initramfs, "-serial", "stdio"),
-            *("-append", "console=ttyS0 quiet panic=-1 mitigations=off intel_iommu=on iommu=pt"),
+            *("-append", "console=ttyS0 quiet panic=-1 mitigations=off norandmaps intel_iommu=on iommu=pt"),
             *("-device", "intel-iommu"),
             *("-fsdev", "local,id=root,path=/,readonly=on,security_model=none,multidevs=remap"),
             *("-device", "virtio-9p-pci,bus=pcie.0,fsdev=root,mount_tag=root"),
@@ -188,6 +188,14 @@ class Guest:
 
     def run(self, script, timeout=DEADLINE, *, check=True):
         return self.start(script).wait(timeout, check=check)
+
+    def eventually(self, test, timeout=DEADLINE):
+        """Repeats a shell command in the guest until it succeeds."""
+        job = self.start(f"until {test}; do sleep 0.2; done")
+        try:
+            job.wait(timeout)
+        finally:
+            job.stop("KILL")
 
     def until(self, condition, what, timeout=DEADLINE):
         """Waits, on this side, for `condition()` to be true, and returns its value."""

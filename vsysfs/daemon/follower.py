@@ -22,6 +22,8 @@ _SCANNED = ("pci", "infiniband", "drm", "misc", "module", "net", "auxiliary", "n
 #: A device arrives as a burst of events.
 _SETTLE_SECONDS = 0.02
 _CHORE_SECONDS = 2
+#: With more than these it is quicker to check everything.
+_MAX_EVENTS = 200
 
 
 def _cached(inode: Inode) -> bool:
@@ -29,7 +31,7 @@ def _cached(inode: Inode) -> bool:
 
 
 def _touched_by(events: list[Event]) -> Callable[[Inode], bool]:
-    """What these events can have changed: a device's folder, those above and below it, and the links to it."""
+    """What these events can have changed: a device's folder, those above and below it, and links to it."""
     folders = {f"sys/{path}" for event in events for path in event.paths}
     below = tuple(f"{folder}/" for folder in folders)
     names = {name for folder in folders for name in folder.split("/")[2:]}
@@ -48,6 +50,8 @@ class Follower:
         self._views = views
         self._connection = connection
         self._events: list[Event] = []
+        #: Removals whose folder was still there. The kernel announces one before it has finished it.
+        self._unfinished: list[Event] = []
         self._changed = False
         self._overgrown: set[Served] = set()
         self._wake = trio.Event()
@@ -85,17 +89,22 @@ class Follower:
                     await self._catch_up()
                 except OSError as error:
                     log.error("views may be out of date: %s", describe(error))
+                    await trio.sleep(_CHORE_SECONDS)
+                    self.suspect_everything()
 
     async def _catch_up(self) -> None:
         changed, self._changed = self._changed, False
         events, self._events = self._events, []
         overgrown, self._overgrown = self._overgrown, set()
         everyone = [attached.served for attached in self._views.by_pid.values()]
+        told = LOST not in events and len(events) <= _MAX_EVENTS
+        # What the events name comes first: checking all that many views hold takes seconds.
+        if events and told:
+            await refresh(self._connection, everyone, _touched_by(events))
         if changed:
             await self._views.apply_all()
-        if changed or events:
-            everything = changed or LOST in events or len(events) > 200
-            await refresh(self._connection, everyone, _cached if everything else _touched_by(events))
+        if changed or not told:
+            await refresh(self._connection, everyone, _cached)
         await refresh(self._connection, overgrown, lambda inode: not inode.stable)
 
     async def _listen(self) -> None:
@@ -112,7 +121,11 @@ class Follower:
             while True:
                 await trio.lowlevel.wait_readable(monitor.fileno())
                 await trio.sleep(_SETTLE_SECONDS)
-                await self._handle([event for event in monitor.drain() if self._matters(event)])
+                events = [event for event in monitor.drain() if self._matters(event)]
+                self._unfinished += filter(self._is_unfinished, events)
+                await self._handle(events)
+                if LOST in events:  # which is costly, and may go on
+                    await trio.sleep(_CHORE_SECONDS)
 
     async def _poll(self) -> None:
         """A user namespace's own network gets no events, but the kernel counts them for all to see."""
@@ -120,7 +133,10 @@ class Follower:
         while True:
             await trio.sleep(_CHORE_SECONDS)
             if seen != (seen := self._machine.host.sys.text("kernel/uevent_seqnum")):
-                await self.rescan()
+                await self._handle([LOST])
+
+    def _is_unfinished(self, event: Event) -> bool:
+        return event.action == "remove" and self._machine.host.sys.exists(event.paths[0])
 
     def _matters(self, event: Event) -> bool:
         """Every container brings a virtual interface, and no view caches those."""
@@ -133,7 +149,7 @@ class Follower:
         if any(event is LOST or event.subsystem.startswith(_SCANNED) for event in events):
             await self.rescan()
         if events:
-            self._events = [LOST] if len(self._events) > 1000 else self._events + events
+            self._events = [LOST] if len(self._events) > _MAX_EVENTS else self._events + events
             self._wake.set()
 
     async def _do_chores(self) -> None:
@@ -141,5 +157,7 @@ class Follower:
             await trio.sleep(_CHORE_SECONDS)
             if self._machine.on_probation:
                 await self.rescan()
+            unfinished, self._unfinished = self._unfinished, []
+            await self._handle(unfinished)
             closed, self._views.closed = self._views.closed, []
             await notify(self._connection, [(ROOT, name) for name in closed])

@@ -15,6 +15,8 @@ _HEADER = struct.Struct("=IiQ")  # of a reply: length, error or notification cod
 _NOTIFY_INVAL_ENTRY, _NOTIFY_RESEND = 3, 7
 _IOC_CLONE = 0x4004E500 if os.uname().machine.startswith("ppc") else 0x8004E500
 _SWEPT_REQUESTS = 20_000
+#: Marks the id of the notice that an earlier request's caller got a signal. Such notices jump the queue.
+_INTERRUPT = 1
 
 
 def open_device() -> int:
@@ -59,8 +61,10 @@ def fail_stale(queue: int) -> None:
     """
     os.set_blocking(queue, False)
     with suppress(OSError):
-        readable(queue, 2)
-        last = _HEADER.unpack_from(os.read(queue, REQUEST_BUFFER))[2]
+        last = _INTERRUPT
+        while last & _INTERRUPT:
+            readable(queue, 2)
+            last = _HEADER.unpack_from(os.read(queue, REQUEST_BUFFER))[2]
         for request in range(last, max(last - 2 * _SWEPT_REQUESTS, 0), -2):
             with suppress(FileNotFoundError):
                 os.write(queue, _HEADER.pack(_HEADER.size, -errno.ESTALE, request))

@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import trio
 
@@ -15,6 +16,8 @@ from vsysfs.fs.served import Served
 log = logging.getLogger(__name__)
 
 _VIEWS_AT_ONCE = 16
+#: Before each try. A node that is short of memory may refuse the notifier, or kill it.
+_PAUSES = (0, 0.1, 1, 5)
 
 
 async def notify(connection: int, names: Iterable[tuple[int, str]]) -> bool:
@@ -23,12 +26,13 @@ async def notify(connection: int, names: Iterable[tuple[int, str]]) -> bool:
     if not data:
         return True
     command = bare_python("vsysfs.fs.notifier")
-    done = await trio.run_process(
-        command, stdin=data, stdout=connection, stderr=subprocess.DEVNULL, check=False
-    )
-    if done.returncode:
-        log.warning("the kernel did not take an invalidation; views may show a removed device")
-    return done.returncode == 0
+    for pause in _PAUSES:
+        await trio.sleep(pause)
+        with suppress(OSError, subprocess.CalledProcessError):
+            await trio.run_process(command, stdin=data, stdout=connection, stderr=subprocess.DEVNULL)
+            return True
+    log.warning("an invalidation could not be sent: views may show a removed device until `vsysfs restart`")
+    return False
 
 
 async def refresh(connection: int, views: Iterable[Served], suspect: Callable[[Inode], bool]) -> None:

@@ -1,11 +1,16 @@
 """The kernel's device events. They come straight from the kernel, so no udevd is needed."""
 
-import errno
+import os
+from contextlib import suppress
 from typing import NamedTuple
 
 import pyudev
 
+from vsysfs.attach.channel import readable
+
 _BUFFER = 16 << 20
+#: Readers wait while events are parsed.
+_AT_ONCE = 256
 
 
 class Event(NamedTuple):
@@ -24,31 +29,37 @@ LOST = Event("lost", "", ())
 class Monitor:
     def __init__(self) -> None:
         self._monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
-        try:  # noqa: SIM105
+        with suppress(OSError):  # only root may pass the system's limit
             self._monitor.set_receive_buffer_size(_BUFFER)
-        except OSError:
-            pass  # only root may pass the system's limit
         self._monitor.start()
 
     def fileno(self) -> int:
         return int(self._monitor.fileno())
 
     def drain(self) -> list[Event]:
-        """Call when the descriptor is readable."""
+        """The events that are waiting, or the first of them if there are many."""
         events: list[Event] = []
-        while len(events) < 10_000:
+        while len(events) < _AT_ONCE and readable(self.fileno()):
             try:
-                device = self._monitor.poll(timeout=0)
-            except OSError as error:
-                if error.errno != errno.ENOBUFS:
-                    raise
+                events.append(_event(self._monitor.poll(timeout=0)))
+            except (OSError, UnicodeError):  # pyudev reports an overflow with no errno, and does not clear it
                 events.append(LOST)
-                continue
-            if device is None:
-                # In a user namespace libudev throws events away, because their sender is not root there.
-                return events or [LOST]
-            facts = device.properties
-            paths = tuple(facts[key].lstrip("/") for key in ("DEVPATH", "DEVPATH_OLD") if key in facts)
-            number = f"{facts['MAJOR']}:{facts['MINOR']}" if "MAJOR" in facts else None
-            events.append(Event(facts["ACTION"], facts.get("SUBSYSTEM", ""), paths, number))
+            if events[-1] is LOST:
+                self._discard()
+                break
         return events
+
+    def _discard(self) -> None:
+        """Empties the queue. Until it is empty the kernel reports no further overflow."""
+        while readable(self.fileno()):
+            with suppress(OSError):
+                os.read(self.fileno(), 1)
+
+
+def _event(device: pyudev.Device | None) -> Event:
+    if device is None:  # in a user namespace libudev may throw it away, because its sender is not root there
+        return LOST
+    facts = device.properties
+    paths = tuple(facts[key].lstrip("/") for key in ("DEVPATH", "DEVPATH_OLD") if key in facts)
+    number = f"{facts['MAJOR']}:{facts['MINOR']}" if "MAJOR" in facts else None
+    return Event(facts["ACTION"], facts.get("SUBSYSTEM", ""), paths, number)
