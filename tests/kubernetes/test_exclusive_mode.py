@@ -50,7 +50,7 @@ def test_with_a_real_kernel_in_exclusive_mode(tmp_path):
     with gpu_node(tmp_path, "6.12") as guest:
         guest.run("rdma system set netns exclusive; ip netns add away")
         assert guest.run("ip netns exec away ls /sys/class/infiniband").stdout == ""
-        guest.start("exec ip netns exec away vsysfs serve").wait_for_output("serving")
+        guest.start("exec ip netns exec away vsysfs serve").wait_for_output(" serves ")
 
         container = GuestRunc(guest, vsysfs_hooks()).start("pod", nodes_of(guest, "rxe1"))
         assert container.ls("/sys/class/infiniband", "/sys/class/infiniband/rxe1/ports") == [{"rxe1"}, {"1"}]
