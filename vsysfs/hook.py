@@ -126,7 +126,14 @@ def _run(options: dict[str, str], data: bytes) -> int:
         # crun reports its working folder, which it loses as it makes nodes for a user namespace. Its child,
         # which has run nothing of the image yet, is still there.
         state["bundle"] = fields["bundle"] = posix.readlink(f"/proc/{state['pid']}/cwd")
-    config = posix.open(f"{fields['bundle']}/config.json", posix.O_RDONLY)
+    try:
+        config = posix.open(f"{fields['bundle']}/config.json", posix.O_RDONLY)
+    except OSError as error:
+        if options["--on-error"] == "fail":
+            raise
+        from vsysfs.attach.fallback import start_unfiltered
+
+        return start_unfiltered(fields["id"], f"{error.filename}: {error.strerror}")
     fds = [posix.pidfd_open(state["pid"]), config]
     try:
         reply = _ask(folder, {"op": "attach", "view": options["--view"], **fields}, fds, wait, _GRACE)

@@ -131,7 +131,3 @@ class Node:
         script = self.sandbox.folder / f"script-{secrets.token_hex(3)}.py"
         script.write_text(code)
         return self.sandbox.run(["python3", script, *args], **options).stdout
-
-    def memory(self, pid):
-        """Resident KiB."""
-        return int(self.sandbox.path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0])

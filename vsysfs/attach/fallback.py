@@ -24,7 +24,11 @@ def without_view(state: dict[str, Any], config_fd: int, reply: dict[str, Any], o
         remedy = "" if reply.get("final") else "; start `vsysfs serve`, or give the hook --on-error skip"
         print(f"vsysfs: container {container.title} cannot start: {reply['error']}{remedy}", file=sys.stderr)
         return 1
-    warning = f"container {container.title} starts with an unfiltered /sys: {reply['error']}"
+    return start_unfiltered(container.title, reply["error"])
+
+
+def start_unfiltered(title: str, cause: str) -> int:
+    warning = f"container {title} starts with an unfiltered /sys: {cause}"
     print(f"vsysfs: warning: {warning}", file=sys.stderr)
     # Runtimes drop the output of a hook that succeeds.
     import syslog
