@@ -78,12 +78,12 @@ def _ask(folder: str, fields: dict[str, str], fds: list[int], wait: float, grace
     rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)] if fds else []
     start = since = time.monotonic()
     while True:
-        sock = _socket.socket(_socket.AF_UNIX)
+        sock, connected = _socket.socket(_socket.AF_UNIX), False
         try:
             sock.settimeout(wait + grace)
             posix.chdir(folder)  # a socket's address holds only 108 bytes
             sock.connect("control.sock")
-            since = time.monotonic()
+            connected = True
             try:  # noqa: SIM105
                 sock.sendmsg([len(body).to_bytes(4, "big") + body], rights)
             except BrokenPipeError:
@@ -91,6 +91,8 @@ def _ask(folder: str, fields: dict[str, str], fds: list[int], wait: float, grace
             reply = _receive(sock, wait + grace)
             return _receive(sock, _WORK_SECONDS) if "working" in reply else reply
         except (FileNotFoundError, ConnectionError, BlockingIOError):
+            if connected:  # however long that worker took to die, the next gets a full wait
+                since = time.monotonic()
             if time.monotonic() > min(since + wait, start + _WORK_SECONDS):
                 raise
             time.sleep(0.05)

@@ -41,6 +41,15 @@ def test_on_error_skip_starts_it_unfiltered(kind, make_engine, devices):
     assert container.ls("/dev/infiniband") == devices.only(rdma=["mlx5_0"]).rdma_nodes
 
 
+@pytest.mark.parametrize(("on_error", "code"), [("skip", 0), ("fail", 1)])
+def test_a_config_that_cannot_be_opened_follows_on_error(sandbox, on_error, code):
+    [entry] = vsysfs_hooks("--on-error", on_error)["createRuntime"]
+    result = sandbox.run(entry["args"], input='{"id": "c1", "pid": 1, "bundle": "/run/gone"}', check=False)
+    [line] = result.stderr.splitlines()
+    assert result.returncode == code
+    assert "/run/gone/config.json" in line
+
+
 @pytest.mark.parametrize(("gpus", "code"), [([], 0), ([0], 1)])
 def test_the_hook_says_why_in_one_line(sandbox, make_engine, devices, gpus, code):
     hooks = vsysfs_hooks(*BRIEFLY, stages=["createRuntime"])

@@ -55,13 +55,16 @@ def workers(sandbox):
     return {pid for pid, words in processes(sandbox).items() if "-m vsysfs.daemon.worker" in words}
 
 
-def kill_workers(sandbox, times, rng):
-    """Kills each new worker at a random moment: mostly once it serves, and sometimes as it starts."""
+def kill_workers(sandbox, times, rng, daemon=None):
+    """Kills each new worker at a random moment: as it starts, once it serves, or once it takes containers."""
     killed = set()
     for _ in range(times):
         pid = wait_for(lambda: min(workers(sandbox) - killed, default=None), "a new worker")
-        if rng.random() < 0.85:
+        moment = rng.random()
+        if moment < 0.85:
             wait_for(lambda pid=pid: _has_run(sandbox, pid), "the worker to serve")
+        if moment < 0.4 and daemon:
+            wait_for(lambda pid=pid: f"worker {pid} serves" in daemon.log, "the worker to be ready")
         sandbox.sh(f"sleep {rng.random() * 0.1:.3f}; kill -9 {pid}")
         killed.add(pid)
 
@@ -69,7 +72,7 @@ def kill_workers(sandbox, times, rng):
 def _has_run(sandbox, pid):
     """Only a worker that answers the kernel has a third descriptor of /dev/fuse."""
     try:
-        return [os.readlink(fd) for fd in sandbox.path(f"/proc/{pid}/fd").iterdir()].count("/dev/fuse") >= 3
+        return sum(os.readlink(fd).endswith("/fuse") for fd in sandbox.path(f"/proc/{pid}/fd").iterdir()) >= 3
     except FileNotFoundError:
         return False
 
@@ -110,7 +113,11 @@ class Node:
 
     def has_its_view(self, container, rail):
         masked = container.sh(f"ls {MASKED_FOLDER}; cat {MASKED_FILE}")
-        return not masked and self.devices.seen_by(container) == self.devices.only([rail], [f"mlx5_{rail}"])
+        found = masked, self.devices.seen_by(container)
+        right = found == ("", self.devices.only([rail], [f"mlx5_{rail}"]))
+        if not right:
+            print(f"{container.id} on rail {rail} sees {found}")
+        return right
 
     def enter(self, container):
         return [*self.runtime.argv, "exec", container.id]

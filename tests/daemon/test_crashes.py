@@ -1,6 +1,7 @@
 """The worker is killed or replaced under running containers, and they notice nothing."""
 
 import concurrent.futures
+import os
 import random
 import shutil
 import signal
@@ -50,7 +51,7 @@ def test_a_hundred_kills_fail_no_read(node):
     need_resend()
     daemon = node.serve()
     with busy_node(node):
-        kill_workers(node.sandbox, 100, random.Random(1))
+        kill_workers(node.sandbox, 100, random.Random(1), daemon)
     status = daemon.status()
     assert (status["replacements"], len(status["views"]), status["problems"]) == (100, 8, [])
 
@@ -63,6 +64,22 @@ def test_restarts_fail_no_read(node, times):
         pids = {daemon.cli("restart").stdout for _ in range(times)}
     assert len(pids) == times
     assert daemon.status()["replacements"] == 0
+
+
+@pytest.mark.parametrize("how", ["restart", "take-over"])
+def test_a_new_container_inherits_nothing_that_the_kernel_cached_for_an_old_one(node, how):
+    daemon = node.serve()
+    old = node.start(0)
+    assert node.has_its_view(old, 0)
+    held = os.open(node.sandbox.path(f"/proc/{old.pid}/root/sys/class/infiniband"), os.O_RDONLY)
+    try:
+        old.remove()
+        daemon.cli("restart") if how == "restart" else node.serve("--take-over")
+        wait_for(lambda: how == "restart" or "has taken over" in daemon.log, lambda: daemon.log)
+        assert node.has_its_view(node.start(1), 1)
+        assert not os.access("mlx5_1", os.F_OK, dir_fd=held, follow_symlinks=False)
+    finally:
+        os.close(held)
 
 
 @pytest.mark.parametrize("command", ["mount", "run"])

@@ -26,6 +26,8 @@ from vsysfs.view.view import View
 log = logging.getLogger(__name__)
 
 _STORED = "view "
+#: The last slot given out, as a name in the keeper's store: it must last as long as the kernel's caches.
+_SLOT = "slot "
 
 
 class Attached:
@@ -92,7 +94,8 @@ class Views:
         """
         store = self._keeper.store
         loaded = self._records.load()
-        self._last_slot = max((record.slot for record, _ in loaded), default=0)
+        marks = [int(name.removeprefix(_SLOT)) for name in store if name.startswith(_SLOT)]
+        self._last_slot = max(marks or [record.slot for record, _ in loaded], default=0)
         for record, problem in loaded:
             fds = store.pop(_STORED + record.folder, None)
             if fds is not None:
@@ -119,16 +122,23 @@ class Views:
         return self._open(Record(0, "", pid, started, born=time.time_ns(), **fields), pidfd)
 
     def _open(self, record: Record, pidfd: int | None) -> Attached:
-        slot = 0
-        while pidfd is not None and (slot == 0 or slot in self._filesystem.views):
-            # A new slot each time: the kernel may still hold the inodes of the last view in an old one.
-            slot = self._last_slot = (self._last_slot + 1) % SLOTS
+        slot = 0 if pidfd is None else self._next_slot()
         record = dataclasses.replace(record, slot=slot, token=secrets.token_hex(8))
         fds = [] if pidfd is None else [pidfd]
         self._keeper.keep(_STORED + record.folder, fds)
         attached = self._add(record, fds)
         self.update(attached)
         return attached
+
+    def _next_slot(self) -> int:
+        """A new one each time: the kernel may still hold the inodes of the last view in an old one."""
+        last = slot = self._last_slot
+        while slot in (0, last) or slot in self._filesystem.views:
+            slot = (slot + 1) % SLOTS
+        self._last_slot = slot
+        self._keeper.keep(f"{_SLOT}{slot}", [])
+        self._keeper.drop(f"{_SLOT}{last}")
+        return slot
 
     def _add(self, record: Record, fds: list[int]) -> Attached:
         if twin := self.by_pid.get(record.pid):

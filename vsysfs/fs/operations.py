@@ -65,6 +65,7 @@ def _guarded(
 def _attributes(number: int, entry: Entry, seconds: float, time: int) -> EntryAttributes:
     attributes = EntryAttributes()
     attributes.st_ino = InodeT(number)
+    attributes.generation = time  # the view's: when slots come round again, the kernel drops the old inodes
     attributes.st_mode = pyfuse3.ModeT(entry.mode)
     attributes.st_size = entry.size
     attributes.st_rdev = entry.rdev
