@@ -47,7 +47,7 @@ def start_reader(sandbox, prefix, host, adapter, root=""):
 def finish_reader(reader):
     """Asserts that it met no fault, and returns its number of rounds."""
     report = json.loads(reader.communicate("", timeout=60)[0])
-    assert report["faults"] == []
+    assert report["faults"] == [], report
     return report["rounds"]
 
 
