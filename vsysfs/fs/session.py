@@ -51,7 +51,7 @@ class _Turnstile:
         async with self._lock:
             while not self.closed:
                 await trio.lowlevel.wait_readable(fd)
-                # Another task may have taken the request meanwhile. Once stopped, libfuse drops what it reads.
+                # Another task may have taken the request. And once stopped, libfuse drops what it reads.
                 if not self.closed and self._poll.poll(0):
                     self._burst_ends = time.monotonic() + _BURST_SECONDS
                     return
