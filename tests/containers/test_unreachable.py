@@ -5,8 +5,9 @@ import signal
 
 import pytest
 
-from tests.containers.rig import PODMAN, RUNC, has_view, on
+from tests.containers.rig import PODMAN, ROOTLESS_RUNC, RUNC, has_view, on
 from tests.support.containers import StartFailed, vsysfs_hooks
+from tests.support.oci import Runtime
 from tests.support.wait import wait_for
 
 BRIEFLY = ("--wait", "0.1")
@@ -39,6 +40,16 @@ def test_on_error_skip_starts_it_unfiltered(kind, make_engine, devices):
     )
     assert not has_view(container)
     assert container.ls("/dev/infiniband") == devices.only(rdma=["mlx5_0"]).rdma_nodes
+
+
+@on(ROOTLESS_RUNC)
+def test_a_container_that_its_user_may_not_enter_is_as_with_no_daemon(sandbox, serve, devices):
+    daemon = serve()
+    with Runtime(sandbox, "crun", user=True, hooks=vsysfs_hooks(user=True), bare=True) as crun:
+        assert not has_view(crun.start())
+        with pytest.raises(StartFailed):
+            crun.start(devices=devices.nodes([0]))
+    assert daemon.log.count("under `podman unshare`") == 2
 
 
 @pytest.mark.parametrize(("on_error", "code"), [("skip", 0), ("fail", 1)])

@@ -13,17 +13,24 @@ from tests.support.containers import (
     outside_and_inside,
     program,
 )
+from tests.support.podman import Podman
 from tests.support.sandbox import UID
 
 MASKED = ["/proc/keys", "/sys/firmware", "/sys/dev/block", "/sys/devices/virtual/mem/kmsg/uevent"]
 
 
 class Runtime:
-    """runc or crun in a sandbox, as root or as the ordinary user. Each container gets `hooks`."""
+    """runc or crun in a sandbox, as root or as the ordinary user. Each container gets `hooks`.
 
-    def __init__(self, sandbox, name="runc", *, new=False, user=False, hooks=None):
+    A user's crun runs under `podman unshare`, unless `bare`: no hook can enter its containers otherwise.
+    """
+
+    def __init__(self, sandbox, name="runc", *, new=False, user=False, hooks=None, bare=False):
         self.sandbox, self.user, self.hooks = sandbox, user, hooks or {}
         self.argv = [program(name, new), *(["--cgroup-manager=disabled"] if name == "crun" else [])]
+        self._outer_uid = UID
+        if name == "crun" and user and not bare:
+            self.argv, self._outer_uid = [*Podman(sandbox, name, user=True).daemon_prefix, *self.argv], 0
         self.daemon_prefix = ()
         self._ids = set()
 
@@ -87,7 +94,8 @@ class Runtime:
         ]
         if self.user:
             linux["namespaces"].append({"type": "user"})
-            linux["uidMappings"] = linux["gidMappings"] = [{"containerID": 0, "hostID": UID, "size": 1}]
+            mapping = {"containerID": 0, "hostID": self._outer_uid, "size": 1}
+            linux["uidMappings"] = linux["gidMappings"] = [mapping]
             mounts += map(_bind, spec.devices)  # a user cannot make nodes
         else:
             rules = [{"allow": spec.privileged, "access": "rwm"}]

@@ -4,24 +4,28 @@ import os
 import sys
 from typing import Any
 
+from vsysfs.attach import oci
 from vsysfs.attach.errors import Failure
 from vsysfs.attach.nodes import managed_majors
-from vsysfs.attach.oci import container_from_config, container_root, read_config, rootfs_of
 
 
 def without_view(state: dict[str, Any], config_fd: int, reply: dict[str, Any], on_error: str) -> int:
     """The hook's exit code. A node must be able to boot and be repaired, so most containers start anyway."""
     try:
-        config = read_config(config_fd)
-        with container_root(state["pid"], rootfs_of(config, state["bundle"])) as root:
-            container = container_from_config(state["id"], config, root)
+        config = oci.read_config(config_fd)
+        with oci.container_root(state["pid"], oci.rootfs_of(config, state["bundle"])) as root:
+            container = oci.container_from_config(state["id"], config, root)
+        nodes = container.nodes
+    except oci.OutOfReach:
+        container = oci.container_from_config(state["id"], config, None)
+        nodes = container.nodes | oci.bound_nodes(config)
     except Failure as error:
         raise ValueError(error) from None
     majors = managed_majors()
-    managed = any(os.major(rdev) in majors for rdev in container.nodes) and not container.privileged
+    managed = any(os.major(rdev) in majors for rdev in nodes) and not container.privileged
     # `final`: the policy refused it, or it may have half a view.
     if reply.get("final") or (managed and on_error == "fail"):
-        remedy = "" if reply.get("final") else "; start `vsysfs serve`, or give the hook --on-error skip"
+        remedy = "" if "final" in reply else "; start `vsysfs serve`, or give the hook --on-error skip"
         print(f"vsysfs: container {container.title} cannot start: {reply['error']}{remedy}", file=sys.stderr)
         return 1
     return start_unfiltered(container.title, reply["error"])

@@ -25,6 +25,10 @@ _POD = ("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")
 _NAME = ("io.kubernetes.cri.container-name", "io.kubernetes.container.name")
 
 
+class OutOfReach(Failure):
+    """crun makes its child undumpable. Only root of the user namespace that crun began in may then enter."""
+
+
 def read_config(fd: int) -> Config:
     size = os.fstat(fd).st_size
     if size > CONFIG_LIMIT:
@@ -45,7 +49,12 @@ def container_root(pid: int, rootfs: str) -> Iterator[int]:
 
     Before the pivot it is at `rootfs` in the process's namespace.
     """
-    outer = os.open(f"/proc/{pid}/root", os.O_PATH | os.O_DIRECTORY)
+    try:
+        outer = os.open(f"/proc/{pid}/root", os.O_PATH | os.O_DIRECTORY)
+    except PermissionError:
+        raise OutOfReach(
+            "its runtime lets this user see nothing of it; run a rootless crun under `podman unshare`"
+        ) from None
     try:
         root = open_in(outer, rootfs, os.O_PATH | os.O_DIRECTORY)
     finally:
@@ -99,6 +108,17 @@ def _granted(config: Config, root: int | None, own_dev: bool) -> set[int]:
         of_dev = any(f"{path}/".startswith("/dev/") for path in (destination, mount.get("source", "")))
         nodes.update(rdev for _, rdev in find_nodes(root, destination, 3 if of_dev else 0))
     return nodes
+
+
+def bound_nodes(config: Config) -> set[int]:
+    """The nodes that bind mounts will bring, judged by their sources."""
+    root = os.open("/", os.O_PATH)
+    try:
+        sources = [mount.get("source", "") for mount in filter(_is_bind, config.get("mounts") or ())]
+        depths = {source: 3 * f"{source}/".startswith("/dev/") for source in sources}
+        return {rdev for source in sources for _, rdev in find_nodes(root, source, depths[source])}
+    finally:
+        os.close(root)
 
 
 def _netdevs(root: int | None) -> dict[str, str]:

@@ -4,7 +4,8 @@ import dataclasses
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 import trio
@@ -157,13 +158,17 @@ class Registry:
         self, container: Container, pidfd: int, rootfs: str, bundle: str = ""
     ) -> "Assignment | Skipped":
         """Raises Failure. The caller keeps `pidfd`. A second call gives the same view a new assignment."""
+        with self.counting_failure(container.title):
+            return await self._attach(container, pidfd, rootfs, bundle)
+
+    @contextmanager
+    def counting_failure(self, title: str) -> Iterator[None]:
         try:
-            decision = await self._attach(container, pidfd, rootfs, bundle)
+            yield
         except (Failure, OSError) as error:
             self.outcomes["refused" if isinstance(error, Refused) else "failed"] += 1
-            log.error("container %s: %s", container.title, describe(error))
+            log.error("container %s: %s", title, describe(error))
             raise error if isinstance(error, Failure) else Failure(describe(error)) from None
-        return decision
 
     async def _attach(
         self, container: Container, pidfd: int, rootfs: str, bundle: str

@@ -99,7 +99,8 @@ class Control:
                 self._takes_containers
             ):
                 await self._start_work(caller)
-                container, rootfs = await _inspect(id, bundle, pid_of(pidfd), config, message.get("view"))
+                with registry.counting_failure(id):
+                    container, rootfs = await _inspect(id, bundle, pid_of(pidfd), config, message.get("view"))
                 await registry.attach(container, pidfd, rootfs, bundle)
                 return {}
             case {"op": "grant"}, [config] if self._takes_containers:
