@@ -1,5 +1,7 @@
 """The basics, with every engine: runc and crun, alone and under Podman, old and new, rootful and rootless."""
 
+import os
+
 from tests.containers.rig import EVERY_ENGINE, has_view, on
 from tests.support.wait import wait_for
 
@@ -16,6 +18,8 @@ def test_each_container_sees_only_its_own_devices(sandbox, engine, serve, device
         assert container.ls("/sys/class/net") == {"lo", *devices.netdevs(*rdma)}
 
     first = containers[0]
+    listing = os.scandir(sandbox.path(f"/proc/{first.pid}/root/dev/infiniband"))
+    assert [entry.name for entry in list(listing) if entry.is_file()] == []  # by the listing's own types
     assert first.sh("cat /sys/class/infiniband/mlx5_0/ports/1/state") == "4: ACTIVE\n"
     for write in ("echo 1 >/sys/class/infiniband/mlx5_0/node_desc", "mkdir /sys/class/new"):
         assert "Read-only file system" in first.exec(["sh", "-c", write], check=False).stderr

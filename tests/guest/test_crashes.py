@@ -47,10 +47,12 @@ def until_notifying(worker):
         until [ "$notifier" ]; do
             [ $((turns % 200)) != 0 ] || {TOGGLE}
             turns=$((turns + 1))
-            read -r children </proc/{worker}/task/{worker}/children || :
-            for child in $children; do
-                read -r command </proc/$child/cmdline || :
-                case $command in *fs.notifier*) notifier=$child; esac
+            for thread in /proc/{worker}/task/*; do
+                children=; read -r children <$thread/children || :
+                for child in $children; do
+                    read -r command </proc/$child/cmdline || :
+                    case $command in *fs.notifier*) notifier=$child; esac
+                done
             done
             /run/busybox usleep 10000
         done
@@ -68,12 +70,14 @@ def kill_while_the_notifier_is_stuck(guest, keeper, worker):
         while :; do
             {until_notifying(worker)}
             kill -STOP $notifier || continue
+            sleep 1  # for the worker to pass it the invalidations
             kill -STOP {worker}
             # The lookup of a new name holds the folder's lock while it waits.
             [ -e /proc/$(cat /run/rail0.pid)/root{BLOCK}/absent-{worker}-$notifier ] &
             until grep -qs 'fuse_lookup\\|lookup_slow' /proc/$!/stack; do :; done
             kill -CONT $notifier || :
-            while grep -qs '^State:.[RSD]' /proc/$notifier/status; do
+            for turn in $(seq 100); do
+                grep -qs '^State:.[RSD]' /proc/$notifier/status || break
                 if grep -qs fuse_reverse_inval /proc/$notifier/stack; then
                     kill -9 {worker}; rm {HURRY}; exit
                 fi

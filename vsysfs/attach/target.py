@@ -145,8 +145,10 @@ class Target:
 
 def bind_into(folder: int, name: str, source: int) -> None:
     """Makes a mount point in one of our tmpfs folders, and mounts a detached tree on it."""
-    if stat.S_ISDIR(os.fstat(source).st_mode):
+    mode = os.fstat(source).st_mode
+    if stat.S_ISDIR(mode):
         os.mkdir(name, 0o755, dir_fd=folder)
     else:
-        os.mknod(name, 0o644, dir_fd=folder)
+        # A listing gives the mount point's type. Anyone may make the character node 0:0, but no block node.
+        os.mknod(name, 0o644 | (0 if stat.S_ISBLK(mode) else stat.S_IFMT(mode)), dir_fd=folder)
     linux.move_mount(source, os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
