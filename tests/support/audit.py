@@ -130,6 +130,12 @@ def _leaks(snapshot, inventory, assignment, in_use):
             if not (address in stubs and below != path and (not below or _STUB_FILE.fullmatch(below[1:]))):
                 yield f"{path} names {address}"
 
+    for address in hidden - stubs:
+        channel, _, _ = inventory.functions[address].root.rpartition("/")
+        below = {a for a, function in inventory.functions.items() if function.path.startswith(channel)}
+        if "VMBUS" in channel and f"sys/{channel}" in snapshot and below <= hidden - stubs:
+            yield f"{channel} tells of {address}"
+
     for address in (rdma | parts | assignment.gpus | assignment.nvswitches) & inventory.functions.keys():
         if resolve(snapshot, f"sys/bus/pci/devices/{address}") != f"sys/{inventory.functions[address].path}":
             yield f"{address} is missing"

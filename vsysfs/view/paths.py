@@ -9,6 +9,7 @@ from vsysfs.host.tree import Tree
 ADDRESS = re.compile(r"1?[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 #: An interface's folder, and what lies below it.
 INTERFACE = re.compile(r"(devices/.+?/net/[^/]+)(.*)", re.DOTALL)
+VMBUS_GUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 VIRTUAL_NET = "devices/virtual/net"
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from vsysfs.host.inventory import Role
 from vsysfs.host.tree import Host, Tree
 from vsysfs.view import peermem
-from vsysfs.view.paths import ADDRESS, follow, within
+from vsysfs.view.paths import ADDRESS, VMBUS_GUID, follow, within
 from vsysfs.view.scope import Scope
 
 #: All that NCCL reads of a function that it only wants to place in the PCI tree.
@@ -20,7 +20,7 @@ STUB_FILES = frozenset(
 
 _RDMA = re.compile(r"(devices/.+?)/(infiniband\w*)(?:/([^/]+)(?:/ports/(\d+))?)?(?:/|$)")
 _NUMBERED = re.compile(r"(kernel/irq|kernel/iommu_groups|bus/pci/slots)/[^/]+")
-_NESTED_ROOT = re.compile(r"devices/.+?/pci[0-9a-f]+:[0-9a-f]{2}(?=/|$)")
+_NESTED_ROOT = re.compile(rf"devices/.+?/(?:pci[0-9a-f]+:[0-9a-f]{{2}}|{VMBUS_GUID.pattern})(?=/|$)")
 _WORD = re.compile(r"[\w-]+")
 _POLICY_KEY = {Role.GPU: "gpus", Role.GPU_PART: "gpus", Role.NVSWITCH: "nvswitches", Role.RDMA: "rdma"}
 _RDMA_CM = "devices/virtual/misc/rdma_cm"
@@ -93,11 +93,11 @@ class Rules:
             return self._hidden_rdma(*match.groups())
         if within(path, _RDMA_CM) and not self._scope.ports:
             return "the view has no RDMA port"
-        # Hyper-V gives each device a root bus of its own, whose name holds that device's domain.
+        # Hyper-V gives each device a VMBus channel and a root bus of its own, whose names hold its domain.
         if match := _NESTED_ROOT.match(path):
             below = self._scope.layout.by_root.get(match[0], ())
             if below and not any(self._shows(a) or a in self._scope.stubs for a in below):
-                return "this root bus leads only to hidden devices"
+                return "this bus leads only to hidden devices"
         return None
 
     def _hidden_rdma(self, parent: str, kind: str, name: str | None, port: str | None) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from vsysfs.host.inventory import Inventory, Role
 from vsysfs.policy.assignment import Assignment
+from vsysfs.view.paths import VMBUS_GUID
 
 
 class Layout:
@@ -29,6 +30,9 @@ class Layout:
                 self.common.update((address, *function.ancestors))
             self.by_slot.setdefault(address[:-2], []).append(address)
             self.by_root.setdefault(function.root, []).append(address)
+        for root, addresses in list(self.by_root.items()):
+            if VMBUS_GUID.fullmatch(posixpath.basename(channel := posixpath.dirname(root))):
+                self.by_root[channel] = addresses
         #: The port of each netdev that belongs to a PCI adapter, by the netdev's folder.
         self.port_of: dict[str, tuple[str, int]] = {
             netdev.path: (adapter.key, port.number)
