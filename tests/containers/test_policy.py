@@ -1,5 +1,7 @@
 """A policy narrows what the runtime granted, and chooses which containers it applies to."""
 
+import shutil
+
 import pytest
 
 from tests.containers.rig import CRUN, PODMAN, ROOTLESS_PODMAN, ROOTLESS_RUNC, RUNC, has_view, on
@@ -141,3 +143,15 @@ def test_sighup_applies_a_good_policy_to_new_containers_and_rejects_a_bad_one(en
     daemon.reload("version: 1")
     assert daemon.status()["problems"] == []
     assert devices.seen_by(engine.start(devices=nodes)) == devices.only([0], RAILS[:2])
+
+
+@pytest.mark.parametrize(
+    "policy", ["views: [{name: up, match: {}, rdma: {state: ACTIVE}}]", "limit: {rdma: {state: ACTIVE}}"]
+)
+def test_a_filter_goes_by_the_state_at_the_containers_start(sandbox, engine, serve, devices, h100, policy):
+    host = shutil.copytree(h100, sandbox.folder / "host", symlinks=True)
+    serve(f"version: 1\n{policy}\n", host=host)
+    nodes = devices.nodes(rdma=["mlx5_0", "mlx5_1"])
+    assert engine.start(devices=nodes).ls("/sys/class/infiniband") == {"mlx5_0", "mlx5_1"}
+    (host / "sys/class/infiniband/mlx5_0/ports/1/state").write_text("1: DOWN\n")
+    assert engine.start(devices=nodes).ls("/sys/class/infiniband") == {"mlx5_1"}

@@ -194,7 +194,13 @@ def test_software_adapters_take_the_place_of_their_netdev(small_host, inventory_
     put(host / "sys/class/infiniband/siw0/node_guid", rxe.guid)
     found = inventory_of(host)
     assert found.adapters[1].place == "0000:03:00.0"
-    assert len(found.adapter_by_key) == 3
+    assert [adapter.key for adapter in found.adapters[1:]] == [f"{rxe.key}/vlan7-0", f"{rxe.key}/iwarp"]
+
+
+def test_a_scan_can_leave_out_what_asks_the_firmware(small_host):
+    with contextlib.closing(open_host(str(small_host(d.Nic())))) as host:
+        ports = [scan(host, link_states=wanted).adapters[0].ports[0] for wanted in (True, False)]
+    assert [(port.state, bool(port.rate)) for port in ports] == [("ACTIVE", True), ("UNKNOWN", False)]
 
 
 def test_an_adapter_in_another_network_namespace(small_host, inventory_of):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import trio
 
 from vsysfs.host.inventory import Adapter, Inventory, Role
+from vsysfs.host.rdma import with_link_states
 from vsysfs.host.scan import scan
 from vsysfs.host.tree import Host
 from vsysfs.view.covers import Planner
@@ -25,17 +26,19 @@ class Machine:
         self._lock = trio.Lock()
         #: When each such card was first seen. Until its time is up it stays unclassified, and so hidden.
         self.on_probation: dict[str, float] = {}
-        self._adopt(scan(host, extra_gpus()))
+        self._adopt(self._scan())
 
     def _adopt(self, inventory: Inventory) -> None:
         self.inventory = inventory
+        #: With its adapters whose states have been read. One value, because threads take it.
+        self._known: tuple[Inventory, dict[str, Adapter]] = inventory, {}
         self.layout = Layout(inventory)
         self.planner = Planner(self.host, inventory)
 
     async def rescan(self) -> bool:
         """Whether anything has changed."""
         async with self._lock:
-            found = await trio.to_thread.run_sync(scan, self.host, self._extra_gpus())
+            found = await trio.to_thread.run_sync(self._scan)
             self.scans += 1
             now = time.monotonic()
             new = {
@@ -51,25 +54,21 @@ class Machine:
             self._adopt(dataclasses.replace(found, functions=functions))
             return self.inventory != old
 
-    def with_port_states(self, nodes: frozenset[int] | None) -> Inventory:
+    def _scan(self) -> Inventory:
+        return scan(self.host, self._extra_gpus(), link_states=False)
+
+    def with_port_states(self, nodes: frozenset[int] | None, *, others: bool = False) -> Inventory:
         """The inventory with fresh states for the adapters that have these nodes, or for all. It may block.
 
-        A port goes up or down with no event, and `nearest` prefers active ports.
+        A port goes up or down with no event, and `nearest` prefers active ports. With `others`, the rest have
+        the states that were last read since the scan.
         """
-        inventory = self.inventory
+        inventory, last = self._known
 
-        def fresh(adapter: Adapter) -> Adapter:
-            if nodes is not None and not (adapter.uverbs and adapter.uverbs.rdev in nodes):
-                return adapter
-            ports = []
-            for port in adapter.ports:
-                text = self.host.sys.text(f"{adapter.path}/ports/{port.number}/state")
-                ports.append(dataclasses.replace(port, state=text.split()[-1]) if text else port)
-            return (
-                adapter if tuple(ports) == adapter.ports else dataclasses.replace(adapter, ports=tuple(ports))
-            )
+        def stated(adapter: Adapter) -> Adapter:
+            wanted = nodes is None or (adapter.uverbs and adapter.uverbs.rdev in nodes)
+            if wanted or (others and adapter.key not in last):
+                last[adapter.key] = with_link_states(self.host.sys, adapter)
+            return last.get(adapter.key, adapter)
 
-        adapters = tuple(map(fresh, inventory.adapters))
-        return (
-            inventory if adapters == inventory.adapters else dataclasses.replace(inventory, adapters=adapters)
-        )
+        return dataclasses.replace(inventory, adapters=tuple(map(stated, inventory.adapters)))

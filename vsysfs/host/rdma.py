@@ -71,7 +71,7 @@ def _find_nodes(sys: Tree, listed: Mapping[str, list[str]], vfs: Container[str])
 
 
 def _with_distinct_keys(adapters: list[Adapter]) -> tuple[Adapter, ...]:
-    """rxe and siw on one netdev share a GUID, and a ConnectX-8 has a management ibdev beside its own."""
+    """A ConnectX-8 has a management ibdev beside its own."""
     adapters.sort(
         key=lambda a: (not a.address, pci_order(a.address or ""), not a.uverbs, len(a.name), a.name)
     )
@@ -99,6 +99,16 @@ def _key(sys: Tree, parent: str, name: str, guid: str | None) -> str:
     return f"{address}/{os.path.basename(parent) if number is None else f'sf{number}'}"
 
 
+def _twin_mark(sys: Tree, path: str, ports: Iterable[Port]) -> str:
+    """What tells software adapters of one GUID apart, whichever others exist.
+
+    A GUID comes from a MAC address, which a VLAN shares with its parent, and rxe with siw.
+    """
+    netdevs = [n.name for port in ports for n in port.netdevs if n.path.startswith(f"{_VIRTUAL}/")]
+    iwarp = (sys.text(f"{path}/node_type") or "").endswith("RNIC")
+    return "".join(f"/{word}" for word in netdevs) + "/iwarp" * iwarp
+
+
 def _read_adapter(sys: Tree, name: str, path: str, nodes: _Nodes) -> Adapter | None:
     address = address_above(path)
     numbers = sorted(int(n) for n in sys.names(f"{path}/ports") if n.isascii() and n.isdigit())
@@ -109,21 +119,25 @@ def _read_adapter(sys: Tree, name: str, path: str, nodes: _Nodes) -> Adapter | N
         guid, inode = folder.text("node_guid") or None, folder.inode()
     if inode is None:
         return None
-    key = _key(sys, _parent(path), name, guid)
+    key = _key(sys, _parent(path), name, guid) + ("" if address else _twin_mark(sys, path, ports))
     return Adapter(key, name, folder.path, address, ports, nodes.get(("uverbs", 0)), guid, place, inode=inode)
 
 
 def _read_port(sys: Tree, ibdev: str, number: int, netdevs: Iterable[Netdev], nodes: _Nodes) -> Port:
     with sys.folder(f"{ibdev}/ports/{number}") as folder:
-        return Port(
-            number,
-            (folder.text("state") or "UNKNOWN").rpartition(" ")[2],  # "4: ACTIVE"
-            folder.text("link_layer") or None,
-            folder.text("rate") or None,
-            tuple(netdevs),
-            nodes.get(("umad", number)),
-            nodes.get(("issm", number)),
-        )
+        link_layer = folder.text("link_layer") or None
+    umad, issm = nodes.get(("umad", number)), nodes.get(("issm", number))
+    return Port(number, link_layer=link_layer, netdevs=tuple(netdevs), umad=umad, issm=issm)
+
+
+def with_link_states(sys: Tree, adapter: Adapter) -> Adapter:
+    """With each port's state and rate. The driver asks the card's firmware for those, so this may block."""
+    ports = []
+    for port in adapter.ports:
+        with sys.folder(f"{adapter.path}/ports/{port.number}") as folder:
+            state = (folder.text("state") or port.state).rpartition(" ")[2]  # "4: ACTIVE"
+            ports.append(dataclasses.replace(port, state=state, rate=folder.text("rate") or None))
+    return dataclasses.replace(adapter, ports=tuple(ports))
 
 
 def _absent_adapter(sys: Tree, name: str, nodes: _Nodes) -> Adapter | None:
