@@ -14,6 +14,7 @@ import pytest
 import vsysfs
 from tests.daemon.node import finish_reader, kill_workers, need_resend, start_reader, workers
 from tests.support.mounted import Mounted, run_argv
+from tests.support.sandbox import VSYSFS
 from tests.support.wait import wait_for
 
 
@@ -103,10 +104,12 @@ def test_restart_swaps_in_new_code_and_a_broken_upgrade_costs_nothing(node):
     module = installed / "vsysfs/daemon/requests.py"
     code = module.read_text()
 
-    module.write_text("raise SystemExit(3)\n")
-    failed = daemon.cli("restart", check=False)
-    assert (failed.returncode, daemon.status()["pid"]) == (1, first)
-    assert "exit code 3" in failed.stderr
+    for broken in (installed / "pydantic.py", module):  # a worker that readers wait for loads the first late
+        broken.write_text("raise SystemExit(3)\n")
+        failed = daemon.cli("restart", check=False)
+        assert (failed.returncode, daemon.status()["pid"]) == (1, first)
+        assert "exit code 3" in failed.stderr
+        broken.unlink()
 
     module.write_text(f"{code}\nimport sys; print('the new release', file=sys.stderr)\n")
     daemon.cli("restart")
@@ -125,6 +128,31 @@ def test_a_new_daemon_takes_over_without_a_failed_read(node):
     assert list(new.views()) == [container.id]
     assert node.has_its_view(node.start(4), 4)
     finish_reader(reader)
+
+
+def test_the_old_daemon_may_be_stopped_in_the_middle_of_a_take_over(node):
+    old = node.serve()
+    container, [worker] = node.start(3), workers(node.sandbox)
+    new = node.sandbox.popen([VSYSFS, "serve", "--take-over", "--host", node.host])
+    wait_for(lambda: worker not in workers(node.sandbox), "the hand-over")
+    old.stop()
+    assert list(old.views()) == [container.id]
+    assert node.has_its_view(node.start(4), 4)
+    assert new.poll() is None
+
+
+def test_files_that_a_full_runtime_folder_could_not_record_stay_themselves(node):
+    node.sandbox.sh("mkdir /run/vsysfs; mount -t tmpfs -o size=2m,mode=700 small /run/vsysfs")
+    daemon = node.serve()
+    container, port = node.start(0), "/sys/class/infiniband/mlx5_0/ports/1"
+    node.sandbox.sh("cat /dev/zero >/run/vsysfs/filler || true")
+    container.sh(f"ls {port}/counters {port}/../../device/")
+    show = f"cd {port}; cat rate link_layer lid ../../fw_ver ../../node_guid"
+    values = container.sh(show)
+    node.sandbox.sh("rm /run/vsysfs/filler")
+    daemon.cli("restart")
+    container.sh(f"ls -R {port} /sys/devices/virtual/dmi")
+    assert container.sh(show) == values
 
 
 def test_a_new_worker_keeps_the_policy_whatever_became_of_its_file(node):

@@ -1,12 +1,17 @@
 """The whole daemon is gone, and a new one finds containers running."""
 
+import concurrent.futures
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
+from tests.containers.rig import has_view
+from tests.support.mounted import processes
 from tests.support.sandbox import VSYSFS
+from tests.support.wait import wait_for
 from vsysfs.daemon.policies import Policies
 from vsysfs.daemon.state import Records
 from vsysfs.fs.inodes import InodeTable
@@ -65,6 +70,21 @@ def test_a_damaged_state_file_is_named_and_widens_no_view(node):
         seen = node.devices.seen_by(container)
         assert (seen.functions, seen.ibdevs, container.ls("/sys/dev/block")) == (set(), set(), set())
     assert node.has_its_view(containers[3], 3)
+
+
+def test_a_container_whose_hook_gave_up_half_way_gets_its_view_late(node):
+    daemon = node.serve()
+    [mounter] = [pid for pid, words in processes(node.sandbox).items() if "attach.mounter" in words]
+    node.sandbox.kill(mounter, signal.SIGSTOP)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        starting = pool.submit(node.runtime.start)
+        wait_for(daemon.views, "the hook to ask")
+        node.kill_everything(daemon)
+        container = starting.result()
+    [problem] = node.serve().status()["problems"]
+    assert "late" in problem
+    assert has_view(container)
+    assert node.devices.seen_by(container) == node.devices.only()
 
 
 def test_a_second_daemon_is_refused_and_harms_nothing(node):

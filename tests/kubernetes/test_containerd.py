@@ -139,6 +139,17 @@ def test_policy_matches_grants_and_refuses_through_nri(node, h100, series):
     assert problems(daemon) == ""
 
 
+def test_a_new_policy_does_not_reach_a_container_that_was_left_alone(node, h100):
+    runtime = Containerd(node, SERIES[-1]).start()
+    daemon = nri_daemon(node, host=h100, policy=POLICY)
+    alone = runtime.run(namespace="monitoring")
+    daemon.reload("version: 1\n")
+    daemon.cli("restart")
+    wait_for_nri(daemon, 2)
+    assert has_view(runtime.run(namespace="monitoring"))
+    assert (has_view(alone), problems(daemon)) == (False, "")
+
+
 def test_a_container_that_cannot_have_its_view_does_not_start(node, h100):
     runtime = Containerd(node).start()
     daemon = nri_daemon(node, host=h100, policy="version: 1\n")

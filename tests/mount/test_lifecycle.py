@@ -77,6 +77,32 @@ def test_a_signal_to_the_whole_job_reaches_the_command_once_and_spares_the_view(
     assert (result.stdout, result.stderr.replace("User defined signal 1\n", "")) == ("usr1\n772\n", "")
 
 
+@both
+def test_what_the_command_leaves_running_keeps_its_view(sandbox, h100, user):
+    folder = f"/run/user/{UID}"
+    child = f"until [ -e {folder}/go ]; do sleep 0.05; done; ls /sys/class/infiniband >{folder}/seen 2>&1"
+    argv = [*run_argv(sandbox, "rdma: [mlx5_3]", host=h100), "sh", "-c", f"({child}) >&- 2>&- & exit 7"]
+    result = sandbox.run(argv, user=user, check=False)
+    assert (result.returncode, result.stderr) == (7, "")
+    sandbox.sh(f": >{folder}/go")
+    wait_for(lambda: not leftovers(sandbox), lambda: leftovers(sandbox))
+    assert sandbox.path(f"{folder}/seen").read_text() == "mlx5_3\n"
+
+
+def test_a_job_at_its_limit_of_processes_keeps_its_view(sandbox, h100):
+    script = "echo; read x; cat /sys/class/infiniband/mlx5_3/ports/1/state"
+    argv = [*run_argv(sandbox, "rdma: [mlx5_3]", host=h100), "sh", "-c", script]
+    job = sandbox.popen(argv, user=True, **PIPES)
+    job.stdout.readline()
+    for pid in [pid for pid, words in processes(sandbox).items() if "vsysfs.daemon" in words]:
+        sandbox.sh(f"prlimit --pid {pid} --nproc=1:", user=True)
+    [folder] = sandbox.path(f"/run/user/{UID}/vsysfs").glob("vsysfs-run-*")
+    options = ["--runtime-dir", f"/run/user/{UID}/vsysfs/{folder.name}"]
+    for command in ("status", "restart"):  # each makes the keeper fork
+        assert sandbox.run([VSYSFS, command, *options], user=True, check=False).returncode == 1
+    assert (job.communicate("\n", timeout=30)[0], job.returncode) == ("4: ACTIVE\n", 0)
+
+
 def test_serve_lives_as_long_as_its_command(sandbox):
     result = sandbox.run([VSYSFS, "serve", "--", "sh", "-c", f"{VSYSFS} status; exit 3"], check=False)
     assert (result.returncode, result.stdout.split(":")[0]) == (3, "healthy")

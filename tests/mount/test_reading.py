@@ -65,6 +65,16 @@ def test_values_are_fresh_and_whole(sandbox, h100):
         assert start + file.read() == b"999\n"
 
 
+def test_config_space_is_fresh_at_any_offset(sandbox, h100):
+    host = shutil.copytree(h100, sandbox.folder / "host", symlinks=True)
+    config = "sys/bus/pci/devices/0000:44:00.0/config"
+    with Mounted(sandbox, KEYS, host=host) as view, open(view.path / config, "rb", buffering=0) as file:
+        for status in (b"\x10\x00", b"\x18\x40"):
+            with open(host / config, "r+b") as real:
+                os.pwrite(real.fileno(), status, 6)
+            assert os.pread(file.fileno(), 2, 6) == status
+
+
 def test_errors_are_the_kernels(sandbox, h100, h100_inventory):
     def error_of(call, *args):
         with pytest.raises(OSError) as caught:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from vsysfs.attach import linux
 from vsysfs.attach.container import Container
 from vsysfs.attach.errors import Failure
 from vsysfs.attach.hook_entry import is_ours
@@ -122,12 +123,27 @@ def bound_nodes(config: Config) -> set[int]:
 
 
 def _netdevs(root: int | None) -> dict[str, str]:
-    """The host's sysfs has lost an interface that was moved into the container."""
     if root is None:
         return {}
+    try:
+        sysfs = open_in(root, "/sys")
+    except OSError:
+        return {}
+    try:
+        return netdevs_in(sysfs)
+    finally:
+        os.close(sysfs)
+
+
+def netdevs_in(sysfs: int) -> dict[str, str]:
+    """The host's sysfs has lost an interface that was moved into the container.
+
+    It enters no cover, because the daemon must never wait on its own filesystem.
+    """
     found = {}
     with suppress(OSError):
-        folder = open_in(root, "/sys/class/net", os.O_RDONLY | os.O_DIRECTORY)
+        os.close(linux.openat2(sysfs, "class", os.O_PATH, linux.RESOLVE_NO_XDEV))
+        folder = linux.openat2(sysfs, "class/net", os.O_RDONLY | os.O_DIRECTORY, linux.RESOLVE_NO_SYMLINKS)
         try:
             for name in os.listdir(folder):
                 with suppress(OSError):  # `bonding_masters` is no link

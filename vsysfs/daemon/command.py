@@ -89,7 +89,9 @@ class Command:
 
     def _replace_witness(self) -> None:
         # It inherits our blocked signals, and so keeps pending whatever it is sent.
-        old, self._witness = self._witness, subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        old, self._witness = self._witness, None
+        with suppress(OSError):  # without one, every signal is passed on
+            self._witness = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
         _end(old)
 
     def relay(self, number: int) -> None:

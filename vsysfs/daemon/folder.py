@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vsysfs.attach.control import KEEPER_SOCKET, WORKER_SOCKET
-from vsysfs.attach.errors import Failure
+from vsysfs.attach.errors import BadInput, Failure
 
 #: Replayed hosts are unpacked here.
 HOSTS = "hosts"
@@ -21,6 +21,8 @@ def secure(folder: Path) -> Path:
     """Makes the folder. It must be ours alone, because what is in it decides what containers see."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        raise BadInput(f"{folder} is not a folder: name another with --runtime-dir") from None
     except OSError as error:
         raise Failure(f"cannot make {folder} ({error.strerror}): name another with --runtime-dir") from None
     owners = {folder.lstat().st_uid or os.geteuid(), folder.stat().st_uid}

@@ -159,5 +159,6 @@ class Follower:
                 await self.rescan()
             unfinished, self._unfinished = self._unfinished, []
             await self._handle(unfinished)
+            await self._views.apply_pending()
             closed, self._views.closed = self._views.closed, []
             await notify(self._connection, [(ROOT, name) for name in closed])

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from vsysfs.fs import mounting
 
@@ -15,6 +16,7 @@ class Health:
     """Asks through a forked probe, one at a time."""
 
     def __init__(self, mountpoint: str | None) -> None:
+        self._mountpoint = mountpoint
         self._path = mountpoint or mounting.PRIVATE_PATH
         self._probe: int | None = None
         self._abandoned: list[int] = []
@@ -22,8 +24,9 @@ class Health:
         self._waited = 0.0
 
     def ask(self, store: Mapping[str, Sequence[int]]) -> None:
-        if self._probe is None and "connection" in store:
-            self._probe = mounting.start_probe(self._path, store["home"][0] if "home" in store else None)
+        if self._probe is None and "connection" in store and (self._mountpoint or "home" in store):
+            with suppress(OSError):  # a job at its limit of processes says nothing of the worker
+                self._probe = mounting.start_probe(self._path, store["home"][0] if "home" in store else None)
             self._asked = self._checked = time.monotonic()
             self._waited = 0
 

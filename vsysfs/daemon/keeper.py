@@ -9,7 +9,6 @@ import os
 import selectors
 import shutil
 import signal
-import socket
 import struct
 import sys
 import time
@@ -21,6 +20,7 @@ from vsysfs.attach import control, linux
 from vsysfs.attach.channel import Channel, Message, checked, close_all, error_message
 from vsysfs.attach.errors import Failure, describe
 from vsysfs.daemon import folder, systemd
+from vsysfs.daemon.callers import CALLER_SECONDS, Callers
 from vsysfs.daemon.command import Command
 from vsysfs.daemon.health import Health
 from vsysfs.daemon.settings import Settings
@@ -34,7 +34,6 @@ SIGNALS = {
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
 }
 _START_SECONDS = 180
-_CALLER_SECONDS = 5
 _MAX_FAILURES = 5
 #: These stay with this keeper.
 _PRIVATE = ("userns",)
@@ -68,9 +67,10 @@ class Keeper:
         self._worker: WorkerProcess | None = None
         #: Loads its code while the old one still serves, so that a broken upgrade costs nothing.
         self._next: WorkerProcess | None = None
-        self._callers: dict[Channel, float] = {}
+        self._callers = Callers(self._selector, self._on_request)
         self._restarters: list[Channel] = []
         self._predecessor: Channel | None = None
+        self._handing_over = False
         self._command = Command(settings.command_pid, store.pop("start")[0]) if settings.command_pid else None
         self._exit_code: int | None = None
 
@@ -97,8 +97,7 @@ class Keeper:
 
     def _listen(self) -> None:
         for fd in self._store.get(control.KEEPER_SOCKET, ()):
-            os.set_blocking(fd, False)
-            self._watch(fd, self._on_call)
+            self._callers.listen(fd)
 
     def _shut_down(self) -> None:
         systemd.notify("STOPPING=1")
@@ -106,7 +105,7 @@ class Keeper:
         self._stop_worker(drain=True)
         if self._command:
             self._command.close()
-        if "lock" in self._store and self._predecessor is None:
+        if "lock" in self._store and self._predecessor is None and not self._handing_over:
             clean_up(self._settings)
         self._drop(*self._store)
         self._health.end()
@@ -121,25 +120,33 @@ class Keeper:
         now = time.monotonic()
         if self._spawn_at is not None and now >= self._spawn_at and self._next is None:
             self._spawn_at = None
-            self._next = WorkerProcess(self._settings)
-            self._watch(self._next.channel, partial(self._on_worker, self._next))
+            self._spawn()
         for worker in (self._next, self._worker):
             if worker and not worker.ready and now - worker.since > _START_SECONDS:
                 self._lose(worker, "did not start in time")
         if self._worker and self._worker.ready and self._health.hung(self._store):
             self._lose(self._worker, "does not answer")
-        for caller, deadline in list(self._callers.items()):
-            if now > deadline:
-                silent = caller.fileno() in self._selector.get_map()
-                self._reply(
-                    caller, {"error": "the request stalled"} if silent else self._status(healthy=False)
-                )
+        self._callers.expire(lambda: self._status(healthy=False))
+
+    def _spawn(self) -> None:
+        try:
+            self._next = WorkerProcess(self._settings, unhurried=self._worker is not None)
+        except OSError as error:  # a job may be at its limit of processes
+            if not self._started:
+                raise
+            self._end_restart(error_message(error))
+            if self._worker is None:
+                say(f"cannot start a worker: {describe(error)}; trying again")
+                self._spawn_at = time.monotonic() + 1
+        else:
+            self._watch(self._next.channel, partial(self._on_worker, self._next))
 
     def _on_worker(self, worker: WorkerProcess, channel: Channel) -> None:
         try:
             while worker in (self._worker, self._next) and (pulled := channel.pull()):
                 self._on_message(worker, *pulled)
         except (EOFError, BrokenPipeError, ConnectionResetError):
+            worker.wait(1)  # for its own exit code
             self._lose(worker, "died")
 
     def _on_message(self, worker: WorkerProcess, message: Message, fds: list[int]) -> None:
@@ -164,9 +171,15 @@ class Keeper:
     def _promote(self, worker: WorkerProcess) -> None:
         if self._settings.take_over and not self._store.get("connection"):
             self._take_over()
+        try:
+            queue = connection.new_queue(self._store["connection"][0])
+        except (Failure, OSError) as error:
+            worker.error = error_message(error)
+            self._lose(worker, "has no queue")
+            return
         self._stop_worker(drain=True)
         self._worker, self._next = worker, None
-        self._store["queue"] = [connection.new_queue(self._store["connection"][0])]
+        self._store["queue"] = [queue]
         for name, fds in self._store.items():
             if name not in (*_PRIVATE, "lock", control.KEEPER_SOCKET):
                 worker.channel.send({"op": "keep", "name": name}, fds)
@@ -270,53 +283,52 @@ class Keeper:
     def _on_child(self) -> None:
         if self._command:
             self._exit_code = self._command.exit_code()
+            if self._exit_code is not None and self._settings.mode == "run" and self._started:
+                self._serve_survivors(self._command, self._exit_code)
         if self._health.answered():
             systemd.notify("WATCHDOG=1")
-            for caller in [
-                caller for caller in self._callers if caller.fileno() not in self._selector.get_map()
-            ]:
-                self._reply(caller, self._status(healthy=True))
+            if self._callers:
+                self._callers.tell_health(self._status(healthy=True))
+
+    def _serve_survivors(self, command: Command, exit_code: int) -> None:
+        """Goes on in the background if the command has left processes behind, as `nohup` and `tmux` do.
+
+        Without our own mount, the kernel ends the connection as soon as the last of them has gone.
+        """
+        self._discard_next()
+        self._stop_worker(drain=True)
+        self._health.end()
+        command.close()
+        self._command = None
+        self._drop("home")
+        if "connection" not in self._store or connection.ends_within(self._store["connection"][0], 0.2):
+            return
+        with suppress(OSError):
+            if os.fork():
+                os._exit(exit_code)
+            os.setsid()
+            os.chdir("/")
+            os.dup2(1, 2)  # the null device: the caller may wait for our output to close
+            self._exit_code, self._spawn_at = None, 0
 
     # The keeper's socket
 
-    def _on_call(self, fd: int) -> None:
-        with suppress(OSError), socket.socket(fileno=os.dup(fd)) as listener:
-            listener.setblocking(False)
-            caller = Channel(listener.accept()[0], control.REQUEST_LIMIT)
-            self._callers[caller] = time.monotonic() + _CALLER_SECONDS
-            self._watch(caller, self._on_request)
-
-    def _on_request(self, caller: Channel) -> None:
-        try:
-            control.check_peer(caller.socket)
-            if (pulled := caller.pull()) is None:
-                return
-            close_all(pulled[1])
-            self._unwatch(caller)
-            match pulled[0].get("op"):
-                case "status":
-                    self._health.ask(self._store)
-                case "restart":
-                    del self._callers[caller]
-                    self._restarters.append(caller)
-                    self._spawn_at = 0 if self._next is None else None
-                case "hand-over" if self._settings.mode == "serve" and self._settings.mountpoint is None:
-                    del self._callers[caller]
-                    self._hand_over(caller)
-                case other:
-                    raise Failure(f"this daemon does not take the request {other!r}")
-        except (Failure, EOFError, ValueError, OSError) as error:
-            self._reply(caller, error_message(error))
-
-    def _reply(self, caller: Channel, message: Message) -> None:
-        self._callers.pop(caller, None)
-        self._unwatch(caller)
-        with caller, suppress(OSError):
-            caller.send(message)
+    def _on_request(self, caller: Channel, op: object) -> None:
+        match op:
+            case "status":
+                self._callers.await_health(caller)
+                self._health.ask(self._store)
+            case "restart":
+                self._restarters.append(caller)
+                self._spawn_at = 0 if self._next is None else None
+            case "hand-over" if self._settings.mode == "serve" and self._settings.mountpoint is None:
+                self._hand_over(caller)
+            case _:
+                raise Failure(f"this daemon does not take the request {op!r}")
 
     def _end_restart(self, message: Message) -> None:
         while self._restarters:
-            self._reply(self._restarters.pop(), message)
+            self._callers.reply(self._restarters.pop(), message)
 
     def _status(self, *, healthy: bool) -> Message:
         return {
@@ -333,7 +345,7 @@ class Keeper:
         """Everything stays open here until the successor is ready. If it fails, we go on."""
         self._discard_next()
         self._stop_worker(drain=True)
-        self._spawn_at = None
+        self._spawn_at, self._handing_over = None, True
         self._unwatch(self._store[control.KEEPER_SOCKET][0])
         self._watch(successor, self._on_successor)
         with suppress(OSError):
@@ -346,10 +358,10 @@ class Keeper:
         self._unwatch(successor)
         with successor:
             try:
-                successor.receive(_CALLER_SECONDS)
+                successor.receive(CALLER_SECONDS)
             except (EOFError, OSError, ValueError):
                 say("the new daemon failed to take over; this one goes on")
-                self._spawn_at = 0
+                self._spawn_at, self._handing_over = 0, False
                 self._listen()
                 return
         # To exit would be to be restarted by kubelet, and to take the connection back.

@@ -61,6 +61,12 @@ class Policies:
         self._text = saved["text"] and base64.b64decode(saved["text"])
         self.extra_gpus = frozenset((vendor, device) for vendor, device in saved["extra_gpus"])
 
+    def check_saved(self) -> None:
+        """Raises Failure if a running daemon's policy is one that this release refuses."""
+        if self._saved.exists():
+            self.resume()
+            self.current  # noqa: B018
+
     def reload(self) -> None:
         try:
             self.load()

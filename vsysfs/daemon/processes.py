@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from vsysfs.attach.errors import Failure
+from vsysfs.attach.mountinfo import read_mounts
 
 
 def pid_of(pidfd: int) -> int:
@@ -20,6 +21,14 @@ def pid_of(pidfd: int) -> int:
 
 def start_time(pid: int) -> int:
     return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+
+
+def root_of(pid: int) -> int | None:
+    """The id of the mount that is its root, or None if it has exited."""
+    try:
+        return next((mount.id for mount in read_mounts(f"/proc/{pid}/mountinfo") if mount.point == "/"), None)
+    except OSError:
+        return None
 
 
 def find_process(pid: int, started: int) -> int | None:

@@ -14,10 +14,11 @@ from vsysfs.attach.container import Container
 from vsysfs.attach.control import namespace
 from vsysfs.attach.errors import Failure, describe
 from vsysfs.attach.nodes import managed_majors
+from vsysfs.attach.oci import netdevs_in
 from vsysfs.daemon.follower import Follower
 from vsysfs.daemon.machine import Machine
 from vsysfs.daemon.policies import Policies
-from vsysfs.daemon.processes import pid_of, start_time
+from vsysfs.daemon.processes import pid_of, root_of, start_time
 from vsysfs.daemon.views import Attached, Views
 from vsysfs.host.inventory import Inventory
 from vsysfs.host.tree import Host
@@ -82,7 +83,11 @@ class Registry:
         return found[0]
 
     def problems(self) -> list[str]:
-        of_views = [f"container {a.title}: {a.problem}" for a in self._views.by_pid.values() if a.problem]
+        of_views = [
+            f"container {attached.title}: {problem}"
+            for attached in self._views.by_pid.values()
+            for problem in filter(None, (attached.problem, attached.mount_problem))
+        ]
         return [
             *filter(None, [self._policies.problem]),
             *self.troubles.values(),
@@ -111,10 +116,12 @@ class Registry:
 
     async def _choose(self, nodes: frozenset[int] | None, choose: Callable[[Inventory], _T]) -> _T:
         """Off the loop, because a policy's filters read ports' attributes."""
+        limited = self.policy.limit is not None  # which selects among all of the host's ports
         with trio.move_on_after(_DECIDE_SECONDS):
             try:
                 return await trio.to_thread.run_sync(
-                    lambda: choose(self._machine.with_port_states(nodes)), abandon_on_cancel=True
+                    lambda: choose(self._machine.with_port_states(nodes, others=limited)),
+                    abandon_on_cancel=True,
                 )
             except Failure as error:
                 raise Refused(describe(error)) from None
@@ -180,6 +187,8 @@ class Registry:
                 container, labels=told.labels, annotations=annotations, views=views
             )
         pid = pid_of(pidfd)
+        if (known := self._views.by_pid.get(pid)) and known.own:  # its own /sys is covered by now
+            container = dataclasses.replace(container, netdevs=netdevs_in(known.own.fd))
         decision = await self.decide(container)
         attached = self._views.by_pid.get(pid)
         if attached and attached.exited:
@@ -206,6 +215,7 @@ class Registry:
                 masked=container.masked,
                 own_dev=container.own_dev,
                 starting=rootfs != "/",
+                first_root=root_of(pid),
             )
         elif attached.record.assignment != decision and rootfs == "/":
             # NRI knows the pod's labels, which a hook did not. A hook that fires twice changes nothing.

@@ -36,8 +36,9 @@ class Record:
     mount_points: tuple[str, ...] = ()
     own_dev: bool = False
     is_container: bool = True
-    #: Its hook has not been answered, and will ask again.
+    #: Its hook has not been answered, and may ask again until the process has left `first_root`.
     starting: bool = False
+    first_root: int | None = None
     #: A checksum of the plan that was last applied; None until one is.
     applied: int | None = None
     #: The folder that it had under a daemon that died, whose covers are still to be replaced.

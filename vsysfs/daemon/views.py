@@ -15,7 +15,7 @@ from vsysfs.attach.errors import Failure, describe
 from vsysfs.attach.plan import Plan
 from vsysfs.daemon.links import Job, KeeperLink, MounterLink
 from vsysfs.daemon.machine import Machine
-from vsysfs.daemon.processes import find_process
+from vsysfs.daemon.processes import find_process, root_of
 from vsysfs.daemon.state import Record, Records, checksum
 from vsysfs.fs.operations import SLOTS, Filesystem
 from vsysfs.fs.served import Served
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _STORED = "view "
 #: The last slot given out, as a name in the keeper's store: it must last as long as the kernel's caches.
 _SLOT = "slot "
+_TRIES = 30
 
 
 class Attached:
@@ -41,6 +42,8 @@ class Attached:
         self.pidfd = fds[0] if fds else None
         self.own = Tree(fds[1]) if len(fds) > 1 else None
         self.problem: str | None = None
+        self.mount_problem: str | None = None  # until a later try succeeds
+        self.tries = 0  # that are left to bring its mounts up to date
         self.lock = trio.Lock()
         self.served = Served(
             record.slot,
@@ -146,7 +149,8 @@ class Views:
         attached = Attached(record, self._machine, self._records.journal(record), fds)
         self.by_pid[record.pid] = attached
         self._filesystem.views[record.slot] = attached.served
-        if attached.pidfd is not None:
+        # The children of `run`'s command may outlive it.
+        if attached.pidfd is not None and (record.is_container or record.id != "run"):
             self._nursery.start_soon(self._collect, attached, attached.pidfd)
         return attached
 
@@ -224,22 +228,38 @@ class Views:
         attached.pin()
 
     async def apply_all(self) -> None:
-        """After a change of the host, or of the daemon. A failure is that container's alone."""
+        """After a change of the host, or of the daemon."""
         for attached in list(self.by_pid.values()):
-            if attached.record.starting:
-                continue
-            revived = attached.record.dead_folder is not None
-            # With NRI, a runtime starts the container when the worker dies, however far that had got.
-            late = attached.record.applied is None and attached.pidfd is not None and not revived
-            try:
-                await self.apply(attached)
-            except (Failure, OSError) as error:
-                if attached.pidfd is not None and not attached.exited:
-                    attached.problem = f"its mounts could not be brought up to date: {describe(error)}"
-                    log.error("container %s: %s", attached.title, attached.problem)
-            else:
-                if revived:
-                    log.info("container %s: has its view again", attached.title)
-                elif late and not attached.problem:
-                    attached.problem = "it got its view late, and may have seen the whole host; restart it"
-                    log.error("container %s: %s", attached.title, attached.problem)
+            attached.tries = _TRIES
+            await self._catch_up(attached)
+
+    async def apply_pending(self) -> None:
+        """Goes on with those that `apply_all` could not finish."""
+        for attached in [attached for attached in self.by_pid.values() if attached.tries]:
+            await self._catch_up(attached)
+
+    async def _catch_up(self, attached: Attached) -> None:
+        """A failure is that container's alone."""
+        record = attached.record
+        if attached.exited:
+            return
+        # Its hook may yet ask again. If that gives up, the container starts with whatever had been mounted.
+        if record.starting and root_of(record.pid) in (None, record.first_root):
+            return
+        revived = record.dead_folder is not None
+        # With NRI, a runtime starts the container when the worker dies, however far that had got.
+        late = record.applied is None and attached.pidfd is not None and (record.starting or not revived)
+        try:
+            await self.apply(attached)
+        except (Failure, OSError) as error:
+            attached.tries = max(attached.tries - 1, 0)
+            if attached.pidfd is not None and not attached.exited:
+                attached.mount_problem = f"its mounts could not be brought up to date: {describe(error)}"
+                log.error("container %s: %s", attached.title, attached.mount_problem)
+            return
+        attached.tries, attached.mount_problem = 0, None
+        if late and not attached.problem:
+            attached.problem = "it got its view late, and may have seen the whole host; restart it"
+            log.error("container %s: %s", attached.title, attached.problem)
+        elif revived:
+            log.info("container %s: has its view again", attached.title)

@@ -28,7 +28,7 @@ from vsysfs.daemon.requests import Control
 from vsysfs.daemon.settings import Settings
 from vsysfs.daemon.state import Records, assignment_from_dict
 from vsysfs.daemon.views import Views
-from vsysfs.daemon.worker_process import DRAIN_SECONDS, DRAIN_SIGNAL
+from vsysfs.daemon.worker_process import DRAIN_SECONDS, DRAIN_SIGNAL, UNHURRIED
 from vsysfs.fs.operations import Filesystem
 from vsysfs.fs.session import Session
 from vsysfs.fs.values import RecentValues
@@ -103,7 +103,7 @@ class Worker:
             from vsysfs.daemon.nri import plugin
 
             self._registry.set_problem("nri", "not connected to NRI yet")
-            nursery.start_soon(plugin.run, self._registry, settings.nri_socket)
+            nursery.start_soon(plugin.run, self._registry, settings.nri_socket, settings.runtime_dir)
         gc.freeze()
         ready.set()
         nursery.start_soon(control.serve, self._keeper.store[WORKER_SOCKET][0])
@@ -124,7 +124,8 @@ class Worker:
 
             machine = self._machine
             id, pid = "node", self._go["keeper_pid"]
-            assignment = assign_limit(self._policies.current, machine.host, machine.inventory, os.environ)
+            inventory = machine.with_port_states(None)
+            assignment = assign_limit(self._policies.current, machine.host, inventory, os.environ)
         else:
             return
         attached = self._views.create(
@@ -173,6 +174,19 @@ async def _run(settings: Settings, keeper: KeeperLink, go: Message) -> None:
             os._exit(1)
 
 
+def _rehearse(settings: Settings, keeper: KeeperLink) -> None:
+    """Does what a broken upgrade would fail at, while the old worker still serves."""
+    importlib.import_module("vsysfs.policy.decide")
+    for wanted, module in ((settings.metrics, "metrics"), (settings.nri_socket, "nri.plugin")):
+        if wanted:
+            importlib.import_module(f"vsysfs.daemon.{module}")
+    try:
+        Policies(settings.policy, settings.runtime_dir).check_saved()
+    except Failure as error:
+        keeper.channel.send(error_message(error))
+        sys.exit(1)
+
+
 class _OneLine(logging.Formatter):
     """Container names and annotations are the workload's text, and must not pass for lines of ours."""
 
@@ -193,6 +207,8 @@ def main() -> None:
     keeper = KeeperLink(Channel.of(os.dup(0)))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     with suppress(EOFError, BrokenPipeError):
+        if UNHURRIED in sys.argv[2:] and settings.mode == "serve":
+            _rehearse(settings, keeper)
         trio.run(_run, settings, keeper, keeper.wait_for_turn())
 
 

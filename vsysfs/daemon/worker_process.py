@@ -13,12 +13,14 @@ from vsysfs.daemon.settings import Settings
 #: How long a worker may take to finish the requests that it has read.
 DRAIN_SECONDS = 2
 DRAIN_SIGNAL = signal.SIGRTMIN
+UNHURRIED = "unhurried"
 
 
 class WorkerProcess:
     """It loads its code and says "warm"; is sent the keeper's descriptors and "go"; and says "ready"."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, unhurried: bool) -> None:
+        """`unhurried`: no reader waits for it, so it loads all its code before it says "warm"."""
         self.channel, theirs = Channel.pair()
         self.ready = False
         self.since = time.monotonic()
@@ -26,7 +28,14 @@ class WorkerProcess:
         with theirs:
             # In a session of its own, so that the terminal's signals go to the keeper and the command alone.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "vsysfs.daemon.worker", settings.dumps()],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "vsysfs.daemon.worker",
+                    settings.dumps(),
+                    *[UNHURRIED] * unhurried,
+                ],
                 stdin=theirs.socket.fileno(),
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
@@ -40,7 +49,7 @@ class WorkerProcess:
     def signal(self, number: int) -> None:
         self._process.send_signal(number)
 
-    def _wait(self, seconds: float) -> None:
+    def wait(self, seconds: float) -> None:
         if self.exit_code is None:
             pidfd = os.pidfd_open(self.pid)
             readable(pidfd, seconds)
@@ -51,8 +60,8 @@ class WorkerProcess:
         if drain:
             self.signal(DRAIN_SIGNAL)
             self.signal(signal.SIGCONT)
-            self._wait(DRAIN_SECONDS + 1)
+            self.wait(DRAIN_SECONDS + 1)
         with suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
-        self._wait(2)
+        self.wait(2)
         self._process.poll()

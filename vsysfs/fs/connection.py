@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import select
 import struct
 from contextlib import suppress
 
@@ -51,6 +52,12 @@ def resend(connection: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def ends_within(connection: int, seconds: float) -> bool:
+    poll = select.poll()
+    poll.register(connection, select.POLLERR)
+    return bool(poll.poll(seconds * 1000))
 
 
 def fail_stale(queue: int) -> None:

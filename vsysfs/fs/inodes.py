@@ -5,7 +5,9 @@ They are journalled before the kernel learns them, and so outlive a worker.
 
 import functools
 import os
+import random
 import struct
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
@@ -17,6 +19,7 @@ _RECORD = struct.Struct("=IBIQQHH")  # number, flags, mode, size, rdev, lengths 
 _STABLE, _PRESENT, _REFUSED, _HAS_DATA, _GONE = 1, 2, 4, 8, 16
 ROOT = 1
 NUMBER_BITS = 28
+_RETRY_SECONDS = 1
 
 _T = TypeVar("_T", str, Entry)
 
@@ -76,6 +79,7 @@ class InodeTable:
         self._journal = journal
         self._unsaved: list[bytes] = []
         self._records = 0
+        self._failed = 0.0  # when a write last did; only a whole new journal makes up for that
         self._last = ROOT
         #: Dropped, but perhaps still in the kernel's cache. The journal keeps them, for a next worker to drop
         #: again.
@@ -91,6 +95,8 @@ class InodeTable:
             elif inode.number in self.by_number:
                 self._unindex(self.by_number[inode.number])
         os.ftruncate(self._fd, end)
+        # The kernel may hold numbers that never reached the journal. They must not go to other files.
+        self._last = (self._last + random.randrange(1 << 18, 1 << 24)) % (1 << NUMBER_BITS) or ROOT
         if not end:
             self._unsaved.append(_MAGIC)
 
@@ -135,16 +141,21 @@ class InodeTable:
         self.save()
 
     def save(self) -> None:
-        if not self._unsaved or self._fd < 0:
+        if not (self._unsaved or self._failed) or self._fd < 0:
             return
         self._records += len(self._unsaved)
         data, self._unsaved = b"".join(self._unsaved), []
+        if self._failed and time.monotonic() < self._failed + _RETRY_SECONDS:
+            return
         # With the runtime folder full, views go on working. Only a crash would then cost open files.
+        saved = False
         with suppress(OSError):
-            if self._records > 2 * len(self.by_number) + 5000:
+            if self._failed or self._records > 2 * len(self.by_number) + 5000:
                 self._rewrite()
+                saved = True
             else:
-                os.write(self._fd, data)
+                saved = os.write(self._fd, data) == len(data)
+        self._failed = 0 if saved else time.monotonic()
 
     def _rewrite(self) -> None:
         inodes = [*self._leaving.values(), *self.by_number.values()]

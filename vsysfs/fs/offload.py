@@ -42,7 +42,10 @@ class Offloader:
             else:  # the loop has stopped waiting
                 token.run_sync_soon(self._finish, key)
 
-        trio.lowlevel.start_thread_soon(work, deliver)
+        try:
+            trio.lowlevel.start_thread_soon(work, deliver)
+        except RuntimeError:  # no thread is to be had: the job is at its limit of processes
+            return work()
         if not done.acquire(timeout=_BRIEF) and claim.acquire(blocking=False):
             self._running.add(key)
             await self._until(lambda: bool(results), deadline)

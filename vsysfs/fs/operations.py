@@ -174,8 +174,8 @@ class Filesystem(pyfuse3.Operations):
             raise FUSEError(errno.ENODEV)
         if verdict.stable:
             _hold(served.verdicts, inode.number, verdict)
-        # As in sysfs, a value is read whole at offset 0. Only a binary file is too large for that.
-        whole = entry.size <= READ_SIZE
+        # As in sysfs, a value is read whole at offset 0. A binary file is read afresh at each.
+        whole = entry.size <= READ_SIZE and not inode.path.endswith("/config")
         work = functools.partial(read, verdict) if whole else functools.partial(read, verdict, off, size)
         value = work() if verdict.quick else await served.offloader.run(inode.path, work)
         if not whole:

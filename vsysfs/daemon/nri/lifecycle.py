@@ -19,6 +19,7 @@ from vsysfs.attach.container import Container
 from vsysfs.attach.errors import Failure, describe
 from vsysfs.daemon.nri import translate
 from vsysfs.daemon.nri.messages import STATE_RUNNING, STATE_STOPPED, Message
+from vsysfs.daemon.nri.skipped import SkippedContainers
 from vsysfs.daemon.registry import Registry
 from vsysfs.host.inventory import Node
 from vsysfs.policy.assignment import Assignment
@@ -42,12 +43,13 @@ class _Work:
 class Lifecycle:
     """`patience` is how many seconds the runtime may be kept waiting. A Failure stops the container."""
 
-    def __init__(self, registry: Registry, background: trio.Nursery) -> None:
+    def __init__(self, registry: Registry, background: trio.Nursery, skipped: SkippedContainers) -> None:
+        self._skipped = skipped
         self._registry = registry
         self._background = background
         self._late_room = trio.Semaphore(_LATE_AT_ONCE)
         #: The containers that the runtime has told of, and whether their start has been seen to.
-        self._started: dict[str, bool] = {}
+        self._started = dict.fromkeys(skipped.ids(), True)
 
     async def create(self, pod: Message, container: Message, patience: float) -> dict[str, object]:
         """Returns the adjustment. It refuses here what it can, because kubelet tries a creation again."""
@@ -98,6 +100,7 @@ class Lifecycle:
 
     def remove(self, id: str) -> None:
         self._started.pop(id, None)
+        self._skipped.discard(id)
         self._registry.release(id)
 
     async def _within(self, patience: float, action: Callable[[_Work], Awaitable[None]]) -> None:
@@ -158,6 +161,7 @@ class Lifecycle:
         had_view = container.id in self._registry
         described, nodes = await self._with_grant(await _inspect(pod, container))
         if not isinstance(await self._registry.attach(described, pidfd, "/"), Assignment):
+            self._skipped.add(container.id)
             return
         if lacking := [f"/dev/{node.path}" for node in nodes if node.rdev not in described.nodes]:
             self._report(described, f"it was created without its grant of {' '.join(lacking)}; restart it")

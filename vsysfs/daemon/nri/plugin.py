@@ -13,6 +13,7 @@ from vsysfs.attach.errors import Failure, describe
 from vsysfs.daemon.nri import messages, ttrpc
 from vsysfs.daemon.nri.lifecycle import Lifecycle
 from vsysfs.daemon.nri.messages import Message, decode, encode
+from vsysfs.daemon.nri.skipped import SkippedContainers
 from vsysfs.daemon.registry import Registry
 
 log = logging.getLogger(__name__)
@@ -34,12 +35,12 @@ _EVENTS = {
 }
 
 
-async def run(registry: Registry, socket_path: str) -> NoReturn:
+async def run(registry: Registry, socket_path: str, runtime_dir: str) -> NoReturn:
     registry.set_problem("nri", f"not yet connected to NRI at {socket_path}")
     last_reason = None
     # Attaching goes on here, so that it never stops half-way because the runtime hung up.
     async with trio.open_nursery() as background:
-        lifecycle = Lifecycle(registry, background)
+        lifecycle = Lifecycle(registry, background, SkippedContainers(runtime_dir))
         while True:
             session = _Session(registry, lifecycle)
             try:
