@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.support.needs import need_tool
+from tests.support.needs import captures_dir, need_tool
 from vsysfs.host.sim import description as d
 
 ROCE = d.Nic("Ethernet", addressed=True)
@@ -85,6 +85,11 @@ def test_no_index_is_set_that_would_break_another_port(vsysfs, small_host, other
     found = variables(vsysfs, small_host(ROCE, other))
     assert {name for name in found["variables"] if "GID" in name} == expected
     assert bool(found["warnings"]) == (not expected)
+
+
+def test_a_capture_that_lists_no_addresses_goes_by_its_gids(vsysfs):
+    found = variables(vsysfs, captures_dir() / "qemu-rxe-capture.tar.gz")
+    assert (found["variables"]["NCCL_IB_GID_INDEX"], found["warnings"]) == ("1", [])
 
 
 def test_ports_that_disagree_get_no_index(vsysfs, small_host):

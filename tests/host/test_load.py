@@ -196,14 +196,24 @@ def test_a_device_node_in_a_host_is_not_opened(tmp_path):
     [
         ('{"version": 2}', "has version 2, and this vsysfs reads version 1"),
         ("[1", "is damaged"),
-        ("[]", "is damaged"),
-        ('{"version": 1, "dev_nodes": {"a": "-1:0"}}', "is damaged"),
-        ('{"version": 1, "read_errors": {"EIO": 5}}', "is damaged"),
+        ("[]", "is damaged: it holds no JSON object"),
+        ('{"version": 1, "dev_nodes": {"a": "-1:0"}}', "is damaged: `dev_nodes` must be major:minor"),
+        ('{"version": 1, "dev_nodes": {"a": "x"}}', "is damaged: `dev_nodes` must be major:minor"),
+        ('{"version": 1, "read_errors": {"EIO": 5}}', "is damaged: `read_errors` must be lists"),
+        ('{"version": 1, "addressed": "eth0"}', "is damaged: `addressed` must be a list"),
+        ('{"version": 1, "true_modes": "no"}', "is damaged: `true_modes` must be true or false"),
     ],
 )
 def test_a_manifest_that_cannot_be_used(load, text, message):
     with pytest.raises(BadInput, match=f"host.tar: {manifest.NAME} {message}"):
         load(member("sys/a"), member(manifest.NAME, data=text.encode()))
+
+
+def test_without_a_manifest_the_gids_tell_which_interfaces_have_an_address(small_host, inventory_of):
+    folder = small_host(d.Nic("Ethernet", addressed=True), d.Nic("Ethernet"), d.Nic())
+    (folder / manifest.NAME).unlink()
+    with loaded_host(str(folder)) as host:
+        assert host.addressed() == {inventory_of(folder).adapters[0].ports[0].netdevs[0].name}
 
 
 def test_a_manifest_survives_an_editor_on_windows(tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from vsysfs.attach import linux
 from vsysfs.attach.errors import BadInput
-from vsysfs.host.interfaces import addressed_interfaces
+from vsysfs.host.interfaces import addressed_by_gids, addressed_interfaces
 from vsysfs.host.manifest import Manifest
 from vsysfs.host.nodes import implied_nodes, live_nodes
 from vsysfs.host.tree import Host, Tree
@@ -51,8 +51,12 @@ def open_replayed(folder: str, shown: str) -> Host:
     def dev_nodes(below: str) -> Mapping[str, int]:
         return nodes_by_folder().get(below, {})
 
+    @functools.cache
+    def addressed() -> frozenset[str]:
+        return addressed_by_gids(sys) if manifest.addressed is None else manifest.addressed
+
     true_modes = manifest.true_modes and _has_true_modes(sys)
-    return Host(sys, proc, folder, dev_nodes, lambda: manifest.addressed, true_modes)
+    return Host(sys, proc, folder, dev_nodes, addressed, true_modes)
 
 
 def _find_part(top: Tree, name: str, shown: str) -> str | None:

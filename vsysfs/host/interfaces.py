@@ -1,7 +1,9 @@
-"""Which interfaces have an IP address. sysfs does not say."""
+"""Which interfaces have an IP address. sysfs does not say, except through RoCE's GIDs."""
 
 import ctypes
 import os
+
+from vsysfs.host.tree import Tree
 
 _AF_INET, _AF_INET6 = 2, 10
 
@@ -35,3 +37,16 @@ def addressed_interfaces() -> frozenset[str]:
         return frozenset(names)
     finally:
         libc.freeifaddrs(first)
+
+
+def addressed_by_gids(sys: Tree) -> frozenset[str]:
+    """Those that have a routable GID, which the kernel makes only from an address."""
+    names = set()
+    for ibdev in sys.names("class/infiniband"):
+        for number in sys.names(f"class/infiniband/{ibdev}/ports"):
+            port = f"class/infiniband/{ibdev}/ports/{number}"
+            for index in sys.names(f"{port}/gid_attrs/ndevs"):
+                gid = sys.text(f"{port}/gids/{index}") or ""
+                if gid.strip("0:") and not gid.startswith("fe80:"):
+                    names.add(sys.text(f"{port}/gid_attrs/ndevs/{index}") or "")
+    return frozenset(names - {""})

@@ -3,9 +3,9 @@
 import errno
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from vsysfs.attach.errors import BadInput, describe
 from vsysfs.host.tree import Tree
@@ -23,14 +23,39 @@ def parse_rdev(text: str) -> int:
     return os.makedev(major, minor)
 
 
+def _names(value: object) -> frozenset[str]:
+    if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+        raise TypeError
+    return frozenset(value)
+
+
+def _read_errors(value: Mapping[str, object]) -> dict[str, int]:
+    codes = {name: code for code, name in errno.errorcode.items()}
+    return {
+        path: codes.get(name, errno.EIO) for name, paths in value.items() for path in sorted(_names(paths))
+    }
+
+
+#: Each key's reader, and what it takes.
+_KEYS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "read_errors": (_read_errors, 'lists of paths by errno name, such as {"EINVAL": ["a/b"]}'),
+    "dev_nodes": (
+        lambda nodes: {path: parse_rdev(text) for path, text in nodes.items()},
+        'major:minor by path, such as {"nvidia0": "195:0"}',
+    ),
+    "addressed": (_names, "a list of interface names"),
+    "true_modes": (lambda flag: bool([False, True].index(flag)), "true or false"),
+}
+
+
 @dataclass(frozen=True)
 class Manifest:
     #: The errno of each file that opens but cannot be read, by its path below sys/.
     read_errors: Mapping[str, int] = field(default_factory=dict)
     #: Character devices by their path below /dev; None if they were not recorded.
     dev_nodes: Mapping[str, int] | None = None
-    #: The interfaces that have an IP address.
-    addressed: frozenset[str] = frozenset()
+    #: The interfaces that have an IP address; None if they were not recorded.
+    addressed: frozenset[str] | None = None
     true_modes: bool = True
 
     def encode(self) -> bytes:
@@ -42,7 +67,7 @@ class Manifest:
         fields = {
             "version": VERSION,
             "true_modes": self.true_modes,
-            "addressed": sorted(self.addressed),
+            "addressed": None if self.addressed is None else sorted(self.addressed),
             "dev_nodes": None if self.dev_nodes is None else nodes,
             "read_errors": errors,
         }
@@ -58,18 +83,20 @@ class Manifest:
             if size > MAX_BYTES:
                 raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
             fields = json.loads(top.read(NAME, size))
+            if not isinstance(fields, dict):
+                raise ValueError("it holds no JSON object")
             if fields.get("version") != VERSION:
                 raise BadInput(
                     f"{shown}: {NAME} has version {fields.get('version')!r}, "
                     f"and this vsysfs reads version {VERSION}"
                 )
-            errors, nodes = fields.get("read_errors", {}), fields.get("dev_nodes")
-            codes = {name: code for code, name in errno.errorcode.items()}
-            return cls(
-                {str(path): codes.get(name, errno.EIO) for name, paths in errors.items() for path in paths},
-                None if nodes is None else {path: parse_rdev(text) for path, text in nodes.items()},
-                frozenset(map(str, fields.get("addressed", ()))),
-                bool(fields.get("true_modes", True)),
-            )
-        except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
+            known = {}
+            for key, (read, form) in _KEYS.items():
+                try:
+                    if fields.get(key) is not None:
+                        known[key] = read(fields[key])
+                except (ValueError, TypeError, AttributeError):
+                    raise ValueError(f"`{key}` must be {form}") from None
+            return cls(**known)
+        except (OSError, ValueError, RecursionError) as error:
             raise BadInput(f"{shown}: {NAME} is damaged: {describe(error)}") from None
