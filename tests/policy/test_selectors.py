@@ -5,7 +5,7 @@ import pytest
 from tests.support.policies import mlx5, one_view, parse
 from vsysfs.attach.errors import BadInput
 from vsysfs.host.sim import description as d
-from vsysfs.policy.decide import assign_limit, assign_view
+from vsysfs.policy.decide import assign_limit, assign_view, why_empty
 from vsysfs.policy.grants import nodes_of
 from vsysfs.policy.model import Policy
 
@@ -44,6 +44,32 @@ def mixed(machine):
 )
 def test_choices(node, keys, expected):
     assert node.shown(node.view(keys)) == expected
+
+
+@pytest.mark.parametrize("keys", ["gpus: GPU-2", "gpus: {exclude: GPU-1234abc}"])
+def test_a_uuid_needs_eight_digits(node, keys):
+    with pytest.raises(BadInput, match="needs its first 8 hex digits; an index is 2 or GPU2"):
+        node.view(keys)
+
+
+def test_a_number_is_no_slip_for_none(node):
+    with pytest.raises(BadInput, match=r"or a list of: PCI addresses$"):
+        node.view("nvswitches: [0]")
+
+
+@pytest.mark.parametrize(
+    ("keys", "warns"),
+    [
+        ("umad: true", True),
+        ("gpus: none, rdma: nearest", True),
+        ("gpus: {from: slurm}", True),
+        ("gpus: none", False),
+        ("rdma: [mlx5_0]", False),
+        ("nvswitches: all", False),
+    ],
+)
+def test_a_view_with_no_device_is_told_unless_it_says_so(node, keys, warns):
+    assert ("gets no device" in why_empty(one_view(keys), node.view(keys))) == warns
 
 
 def test_a_uuid_or_its_start(node):

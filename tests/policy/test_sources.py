@@ -134,13 +134,33 @@ def test_nhd_names_minors_and_netdevs(node, networks):
 )
 def test_gpu_numbers_are_made_to_hold_inside_the_view(node, monkeypatch, usable, before, after):
     monkeypatch.setattr(renumber, "may_use", lambda gpu: gpu.index in usable)
-    assert renumber.renumbered(before, node.inventory, node.view("gpus: [2, 3]")) == after
+    assert renumber.renumbered(before, node.inventory, node.view("gpus: [2, 3]")).variables == after
 
 
 def test_slurm_sets_every_vendors_variable_alike(node):
     names = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL"]
     after = renumber.renumbered(dict.fromkeys(names, "2,3"), node.inventory, node.view("gpus: [2, 3]"))
-    assert after == dict.fromkeys(names, "0,1")
+    assert (after.variables, after.warning) == (dict.fromkeys(names, "0,1"), "")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "before", "after", "warning"),
+    [
+        ("1-2", "0,1", "0", "becomes 0, because the view lacks GPU 0"),
+        ("1-2", "0.1,2.1", "1.1", "becomes 1.1, because the view lacks GPU 0.1"),
+        ("1-2", "{0},2", "1", "becomes 1, because the view lacks GPU {0}"),
+        ("0-1", "2,3", None, "names no GPU of the view, and stays as it is; the view numbers its GPUs 0-1"),
+        ("none", "9", None, "names no GPU of the view, and stays as it is; the view has none"),
+        ("1-2", "2", "1", ""),
+        ("1-2", "-1", None, ""),
+    ],
+)
+def test_a_gpu_that_the_command_will_not_get_is_told_once(node, gpus, before, after, warning):
+    uuid, names = node.inventory.gpus[0].uuid, ["CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"]
+    environ = dict.fromkeys(names, before.format(uuid))
+    found = renumber.renumbered(environ, node.inventory, node.view(f"gpus: {gpus}"))
+    assert found.variables == (dict.fromkeys(names, after) if after else {})
+    assert found.warning == (warning and f"{'='.join(names)}={before} {warning}".format(uuid))
 
 
 @pytest.mark.parametrize(("minors", "expected"), [([2, 3], [1, 5]), (range(8), [2, 3]), ([], [2, 3])])

@@ -17,6 +17,7 @@ from vsysfs.policy.decide import assign_limit, assign_view
 from vsysfs.policy.distance import distance
 from vsysfs.policy.load import load_policy
 from vsysfs.policy.model import Policy
+from vsysfs.policy.selectors import NoneOnHost
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,20 @@ class Survey:
 
 
 @contextmanager
+def simulator_hint(host_spec: str | None) -> Iterator[None]:
+    """For whoever tries a GPU server's policy on a laptop."""
+    try:
+        yield
+    except NoneOnHost as error:
+        if host_spec is None:
+            raise BadInput(f"{error}; to try a simulated GPU server, add --host h100") from None
+        raise
+
+
+@contextmanager
 def surveyed(host_spec: str | None, policy_path: Path | None) -> Iterator[Survey]:
     policy = load_policy(policy_path) if policy_path else Policy()
-    with loaded_host(host_spec) as host:
+    with simulator_hint(host_spec), loaded_host(host_spec) as host:
         yield Survey(host, scan(host, policy.extra_gpus), policy)
 
 

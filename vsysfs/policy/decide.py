@@ -45,6 +45,17 @@ def assign_limit(policy: Policy, host: Host, inventory: Inventory, environ: Mapp
     return _assignment([limit], allowed & everything(inventory), reasons)
 
 
+def why_empty(policy: Policy, assignment: Assignment) -> str:
+    """For what `assign_view` gave: a warning if it holds no device, unless the view plainly says so."""
+    view, a = _view_named(policy, assignment.view), assignment
+    stated = [selector for selector in (view.gpus, view.rdma) if selector != "granted"]
+    if a.gpus or a.ports or a.bare_functions or a.nvswitches or a.imex_channels:
+        return ""
+    if stated and all(selector in ("none", "all") for selector in stated):
+        return ""
+    return f"view {quoted(view.name)} gets no device ({a.reasons['gpus']}; {a.reasons['rdma']})"
+
+
 def grant_for(
     policy: Policy, container: Container, host: Host, inventory: Inventory, environ: Mapping[str, str]
 ) -> Assignment | None:
@@ -179,11 +190,12 @@ def _assignment(selectors: Sequence[Selector], devices: Devices, why: Mapping[st
         nvswitch_nodes=any(view.nvswitches not in ("auto", "none") for view in views),
         peermem=next((view.peermem for view in views if view.peermem != "auto"), "auto"),
         peer_stubs=any(view.peer_stubs for view in views),
-        reasons={key: why[key] for key in sorted(chosen)} | {key: _rules(selectors, key) for key in KEYS},
+        reasons={key: why[key] for key in sorted(chosen)}
+        | {key: _rules(selectors, key, devices) for key in KEYS},
     )
 
 
-def _rules(selectors: Sequence[Selector], key: str) -> str:
+def _rules(selectors: Sequence[Selector], key: str, devices: Devices) -> str:
     """All that has a say in which devices of one kind are left out."""
     text = "; ".join(selector.cite(key, rule_text(selector.rule, key)) for selector in selectors)
     first = selectors[0]
@@ -193,6 +205,13 @@ def _rules(selectors: Sequence[Selector], key: str) -> str:
             text += " by the runtime" if by_default else ", among what the runtime granted"
         elif by_default and isinstance(first.rule, ViewRule):
             text += ", which outside a container is none"
+        elif (
+            key == "rdma"
+            and isinstance(first.rule, ViewRule)
+            and first.rule.uses_nearest
+            and not devices.gpus
+        ):
+            text += "; with no GPU, `nearest` means `granted`, which outside a container is none"
     limit = first.policy.limit
     if limit and first.rule is not limit and key in limit.model_fields_set:
         text += f", within the limit {rule_text(limit, key)} at {first.policy.where('limit', key)}"

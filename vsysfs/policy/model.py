@@ -122,7 +122,7 @@ def _selector(
         try:
             return read(value)
         except Mistake:
-            raise values.refusal(value, allowed, words) from None
+            raise values.refusal(value, allowed, () if word.isdecimal() else words) from None
 
     def selector(value: object) -> object:
         if filters and isinstance(value, dict | filters):
@@ -162,6 +162,10 @@ class Selection(Section):
     imex_channels: Channels = "granted"
     failover: Flag = False
     umad: OptionalFlag = None
+
+    @property
+    def uses_nearest(self) -> bool:
+        return self.rdma == "nearest" or getattr(self.rdma, "nearest", None) is not None
 
 
 class Limit(Selection):

@@ -1,34 +1,65 @@
 """Keeps a job's GPU numbers true inside its view."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from vsysfs.host.inventory import Inventory
+from vsysfs.host.inventory import Gpu, Inventory
 from vsysfs.policy.assignment import Assignment
+from vsysfs.policy.devices import gpus_named
 from vsysfs.policy.sources import may_use
 
 _CUDA, _ROCM = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 _AFTER_ROCM = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 
-def renumbered(environ: Mapping[str, str], inventory: Inventory, assignment: Assignment) -> dict[str, str]:
-    """The variables to replace for a command that is about to enter the view. Call it from outside.
+@dataclass(frozen=True)
+class Renumbering:
+    variables: dict[str, str]  # those to replace
+    warning: str  # empty if the command gets every GPU that they name
+
+
+def renumbered(environ: Mapping[str, str], inventory: Inventory, assignment: Assignment) -> Renumbering:
+    """For a command that is about to enter the view. Call it from outside.
 
     CUDA and ROCm count only the GPUs whose nodes they can open. So where Flux says "2,3", a view of just
     those two needs "0,1"; under Slurm's device cgroup the numbers already start at 0.
     """
     usable = [gpu for gpu in inventory.gpus if may_use(gpu)] or inventory.gpus  # a replayed host has no nodes
     shown = [gpu for gpu in usable if gpu.address in assignment.gpus]
-    inside = {str(old): str(shown.index(gpu)) for old, gpu in enumerate(usable) if gpu in shown}
-    hidden = {str(old) for old in range(len(usable))} - inside.keys()
     names = {_ROCM, _CUDA, "ZE_AFFINITY_MASK", *_AFTER_ROCM}
     if first := environ.get(_ROCM):
         # These count within what ROCm's own variable left, unless they repeat it: Slurm sets all alike.
         later = _AFTER_ROCM if any(gpu.minor is not None for gpu in shown) else (*_AFTER_ROCM, _CUDA)
         names -= {name for name in later if environ.get(name) != first}
-    changed = {}
-    for name in sorted(names):
-        words = [word.strip() for word in environ.get(name, "").split(",")]
-        # Numbers of which none is in the view were meant as the view's own.
-        if inside.keys() & words:
-            changed[name] = ",".join(inside.get(word, word) for word in words if word not in hidden)
-    return changed
+    changed, surprises = {}, dict[str, list[str]]()
+    for name in sorted(names & environ.keys()):
+        words = [word.strip() for word in environ[name].split(",")]
+        meant = {word: gpu for word in words if (gpu := _gpu_of(word, usable, inventory))}
+        lost = [word for word, gpu in meant.items() if gpu not in shown]
+        surprise = ""
+        if len(lost) < len(meant):
+            changed[name] = ",".join(_inside(w, meant.get(w), shown) for w in words if w not in lost)
+            if lost:
+                surprise = f"becomes {changed[name]}, because the view lacks GPU {','.join(lost)}"
+        elif lost or (usable and any(word.isdecimal() for word in words)):
+            # Numbers of which none is in the view may have been meant as the view's own.
+            own = f"numbers its GPUs 0-{len(shown) - 1}" if len(shown) > 1 else "numbers its GPU 0"
+            surprise = (
+                f"names no GPU of the view, and stays as it is; the view {own if shown else 'has none'}"
+            )
+        if surprise:
+            surprises.setdefault(f"{environ[name]} {surprise}", []).append(name)
+    return Renumbering(changed, "; ".join("=".join([*alike, text]) for text, alike in surprises.items()))
+
+
+def _gpu_of(word: str, usable: Sequence[Gpu], inventory: Inventory) -> Gpu | None:
+    if word.startswith("GPU-"):
+        return next(iter(gpus_named(word, inventory)), None)
+    number = word.partition(".")[0]  # Intel writes a GPU's tile as 2.1
+    return next((gpu for position, gpu in enumerate(usable) if str(position) == number), None)
+
+
+def _inside(word: str, gpu: Gpu | None, shown: Sequence[Gpu]) -> str:
+    if gpu is None or word.startswith("GPU-"):
+        return word
+    return "".join([str(shown.index(gpu)), *word.partition(".")[1:]])

@@ -19,7 +19,7 @@ def json_schema() -> Schema:
     # An editor that reads YAML 1.1 takes an unquoted address for a number.
     number: Schema = {"type": "number", "minimum": 0}
     gpus = _list(
-        f"{_RANGE}|{_ADDRESS}|(/dev/)?{_any_case('nvidia')}[0-9]+|{_any_case('gpu')}([0-9]+|-[0-9a-fA-F-]+)",
+        f"{_RANGE}|{_ADDRESS}|(/dev/)?{_any_case('nvidia')}[0-9]+|{_any_case('gpu')}([0-9]+|-[0-9a-fA-F]{{8}}[0-9a-fA-F-]*)",
         number,
     )
     ports = _list(r"[\w*?\[][\w.:*?\[\]!@+-]*", number)

@@ -25,6 +25,10 @@ from vsysfs.policy.values import as_range
 from vsysfs.policy.wording import Place, listed, near_match, quoted
 
 
+class NoneOnHost(BadInput):
+    """The policy names a device, and the host has none of that kind."""
+
+
 @dataclass(frozen=True)
 class Selector:
     policy: Policy
@@ -214,7 +218,8 @@ class Selector:
     ) -> None:
         if self.strict:
             named = quoted(name) + (f" (from {origin})" if origin else "")
-            raise BadInput(self.cite(key, f"this host has no {kind} {named}; it has {listed(known)}{hint}"))
+            error = BadInput if known else NoneOnHost
+            raise error(self.cite(key, f"this host has no {kind} {named}; it has {listed(known)}{hint}"))
 
 
 def reason_key(port: PortId) -> str:

@@ -19,6 +19,11 @@ RDMA_FORMS = "mlx5_0, mlx4_0:2 (one port), a glob, a PCI address, a netdev's nam
 def refusal(value: object, allowed: str, words: Sequence[str] = ()) -> Mistake:
     if value is None or value == "":
         return Mistake(f"has no value; allowed: {allowed}")
+    if GPU_FORMS in allowed and re.fullmatch(r"gpu-[0-9a-f]{0,7}", str(value).lower()):
+        # Or GPU-2, meant as an index, would quietly name whichever GPU has a UUID that starts with 2.
+        return Mistake(
+            f"{quoted(value)} is too short: a UUID needs its first 8 hex digits; an index is 2 or GPU2"
+        )
     hint = near_match(value, words) if isinstance(value, str) else ""
     if str(value).lower() in _FALSE and (off := {"none", "never"}.intersection(words)):
         hint = f"; did you mean '{off.pop()}'?"

@@ -25,6 +25,7 @@ def cdi(
     """Write a CDI spec that offers each view with `grant: true` as vsysfs.io/view=NAME."""
     from vsysfs.attach.errors import BadInput
     from vsysfs.attach.runtime_dir import default_runtime_dir
+    from vsysfs.cli.survey import simulator_hint
     from vsysfs.engines.cdi import make_spec, spec_text
     from vsysfs.engines.files import replace_file
     from vsysfs.host.load import loaded_host
@@ -37,7 +38,7 @@ def cdi(
     if output and output.exists() and output.samefile(policy):
         raise BadInput(f"{output}: this is the policy; name another file for the spec")
     folder = os.path.abspath(runtime_dir or default_runtime_dir())
-    with loaded_host(host) as machine:
+    with simulator_hint(host), loaded_host(host) as machine:
         text = spec_text(make_spec(loaded, machine, scan(machine, loaded.extra_gpus), os.environ, folder))
     if output:
         replace_file(output.resolve(), text)

@@ -22,19 +22,20 @@ def _start_one_view(
     from contextlib import closing
 
     from vsysfs.attach.hook_entry import UDEV_VARIABLE
+    from vsysfs.cli.survey import simulator_hint
     from vsysfs.daemon import folder, launch
     from vsysfs.daemon.state import assignment_to_dict
     from vsysfs.host.files import open_host
     from vsysfs.host.load import prepare_host
     from vsysfs.host.scan import scan
-    from vsysfs.policy.decide import assign_view
+    from vsysfs.policy.decide import assign_view, why_empty
     from vsysfs.policy.load import load_policy
     from vsysfs.policy.renumber import renumbered
 
     policy = load_policy(policy_path)
     with launch.runtime_folder(settings) as (settings, store):
         replayed = prepare_host(host_spec, Path(settings.runtime_dir, folder.HOSTS))
-        with closing(open_host(replayed)) as host:
+        with simulator_hint(host_spec), closing(open_host(replayed)) as host:
             inventory = scan(host, policy.extra_gpus)
             assignment = assign_view(policy, view, host, inventory, os.environ)
         settings = dataclasses.replace(
@@ -44,8 +45,13 @@ def _start_one_view(
             extra_gpus=sorted(policy.extra_gpus),
             mountpoint=settings.mountpoint and launch.check_mountpoint(Path(settings.mountpoint)),
         )
+        numbers = renumbered(os.environ if command else {}, inventory, assignment)
+        if warning := why_empty(policy, assignment) or numbers.warning:
+            from vsysfs.cli.output import warn  # rich would slow every start
+
+            warn(warning)
         variables = {UDEV_VARIABLE[0]: os.environ.get(*UDEV_VARIABLE)}
-        launch.launch(settings, store, command, variables | renumbered(os.environ, inventory, assignment))
+        launch.launch(settings, store, command, variables | numbers.variables)
 
 
 def mount(
