@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from vsysfs.cli.concern import Concern
 from vsysfs.cli.draw import text
 from vsysfs.cli.draw.data import host_data
 from vsysfs.cli.draw.model import Device, Drawing
 from vsysfs.cli.outlook import Outlook
 from vsysfs.cli.output import Screen, counted, styled
-from vsysfs.cli.review import Concern
 from vsysfs.policy.model import Policy
 
 _UNMATCHED = {

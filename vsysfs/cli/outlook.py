@@ -50,10 +50,6 @@ def outlooks(survey: Survey, only: str | None) -> list[Outlook]:
     ]
 
 
-def uses_nearest(rule: ViewRule) -> bool:
-    return rule.rdma == "nearest" or getattr(rule.rdma, "nearest", None) is not None
-
-
 def _depends(rule: ViewRule) -> dict[str, str]:
     found = {}
     for key, selector in (("gpus", rule.gpus), ("rdma", rule.rdma)):
@@ -61,7 +57,7 @@ def _depends(rule: ViewRule) -> dict[str, str]:
             found[key] = _SOURCES[key, source]
         elif selector == "granted" and (rule.match or rule.grant):
             found[key] = "those that the runtime grants"
-    nearest = uses_nearest(rule)
+    nearest = rule.uses_nearest
     if nearest and "rdma" in found:
         found["rdma"] = f"the nearest to its GPUs of {found['rdma']}"
     elif nearest and rule.match and not rule.grant:

@@ -1,10 +1,9 @@
-"""What is valid in a policy, and yet probably not meant."""
+"""What is valid in the devices that views get, and yet probably not meant."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 
+from vsysfs.cli.concern import Concern
 from vsysfs.cli.draw.model import DISTANCES, Device, Drawing
-from vsysfs.cli.outlook import uses_nearest
 from vsysfs.policy.model import GpuFilter, Policy, RdmaFilter
 from vsysfs.policy.reasons import rule_text
 
@@ -13,17 +12,9 @@ _NEAREST_FIRST = list(DISTANCES)
 _NEAR = ("PIX", "PXB")
 
 
-@dataclass(frozen=True)
-class Concern:
-    kind: str
-    views: tuple[str, ...]
-    devices: tuple[str, ...]
-    message: str
-
-
 def review(policy: Policy, drawing: Drawing, settled: Container[str]) -> list[Concern]:
     """Only views that are `settled` can be known to share a device, or to lack one."""
-    concerns = [*_shared(drawing, settled), *_empty(policy, drawing, settled), *_flat(policy, drawing)]
+    concerns = [*_shared(drawing, settled), *_empty(policy, drawing, settled)]
     for view, assignment in drawing.views.items():
         if view in settled:
             concerns += _far(drawing, view)
@@ -60,18 +51,6 @@ def _empty(policy: Policy, drawing: Drawing, settled: Container[str]) -> Iterato
             if chooses and not drawing.held_by(rule.name, *kinds):
                 message = f"{rule.name}: `{key}: {rule_text(rule, key)}` selects nothing on this host"
                 yield Concern("empty", (rule.name,), (), message)
-
-
-def _flat(policy: Policy, drawing: Drawing) -> Iterator[Concern]:
-    inventory = drawing.inventory
-    views = tuple(rule.name for rule in policy.views if rule.name in drawing.views and uses_nearest(rule))
-    flat = not any(inventory.functions[gpu.address].ancestors for gpu in inventory.gpus)
-    if views and flat and policy.topology is None and min(len(inventory.gpus), len(inventory.adapters)) > 1:
-        message = (
-            f"{', '.join(views)}: the PCI tree is flat, as in a cloud guest, so `nearest` goes only by NUMA "
-            "node; name the provider's NCCL topology file as `topology`"
-        )
-        yield Concern("flat", views, (), message)
 
 
 def _far(drawing: Drawing, view: str) -> Iterator[Concern]:

@@ -1,10 +1,11 @@
 """Which view a container falls under."""
 
+import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from vsysfs.attach.container import Container
-from vsysfs.policy.model import Policy, ViewRule
+from vsysfs.policy.model import Match, Policy, ViewRule
 
 
 def first_match(policy: Policy, container: Container) -> ViewRule | None:
@@ -15,15 +16,55 @@ def matches(view: ViewRule, container: Container) -> bool:
     match = view.match
     if match is None:
         return False
-    # The default keeps a view off privileged containers. Leaving them alone needs no such care, and those
-    # that are skipped by namespace (drivers, monitors) mostly are privileged.
-    either = view.skip and match.privileged is None
     return (
-        (either or container.privileged == bool(match.privileged))
+        container.privileged in _privileges(view)
         and (match.namespace is None or _fits(container.namespace, match.namespace))
         and _all_fit(container.labels, match.labels)
         and _all_fit(container.annotations, match.annotations)
     )
+
+
+def taken_by(view: ViewRule, earlier: Sequence[ViewRule]) -> dict[bool, tuple[str, ...]]:
+    """For the view's privileged (True) and other containers: the earlier views that surely take them all."""
+    if view.match is None:
+        return {}
+    found = {}
+    for privileged in _privileges(view):
+        rivals = [other for other in earlier if privileged in _privileges(other)]
+        takers = [
+            next(
+                (other.name for other in rivals if other.match and _covers(other.match, view.match, glob)), ""
+            )
+            for glob in view.match.namespace or [None]
+        ]
+        found[privileged] = tuple(dict.fromkeys(takers)) if all(takers) else ()
+    return found
+
+
+def _privileges(view: ViewRule) -> tuple[bool, ...]:
+    if view.match is None:
+        return ()
+    # The default keeps a view off privileged containers. Leaving them alone needs no such care, and those
+    # that are skipped by namespace (drivers, monitors) mostly are privileged.
+    return (False, True) if view.skip and view.match.privileged is None else (bool(view.match.privileged),)
+
+
+def _covers(wide: Match, narrow: Match, namespace: str | None) -> bool:
+    """Whether `wide` holds wherever `narrow` does with this one of its namespaces."""
+    return (wide.namespace is None or (namespace is not None and _within(namespace, wide.namespace))) and all(
+        key in theirs and all(_within(glob, globs) for glob in theirs[key])
+        for ours, theirs in ((wide.labels, narrow.labels), (wide.annotations, narrow.annotations))
+        for key, globs in ours.items()
+    )
+
+
+def _within(glob: str, globs: Sequence[str]) -> bool:
+    """Whether all that fits `glob` fits one of `globs`. In doubt, no."""
+    if not set(glob) & set("*?["):
+        return _fits(glob, globs)
+    # Only a star can stand for another glob's wildcards.
+    starred = [other for other in globs if not set(other) & set("?[")]
+    return glob in globs or _fits(re.sub(r"\[.*\]", "*", glob), starred)
 
 
 def _fits(value: str | None, globs: Sequence[str]) -> bool:

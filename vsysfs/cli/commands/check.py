@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from vsysfs.attach.errors import BadInput
 from vsysfs.cli.options import HostOption, JsonOption, PolicyArgument
 from vsysfs.cli.report_options import SvgOption
 
@@ -24,18 +23,15 @@ def check(
     from vsysfs.cli.outlook import outlooks
     from vsysfs.cli.output import print_json
     from vsysfs.cli.review import review
+    from vsysfs.cli.review_rules import review_rules
     from vsysfs.cli.survey import surveyed
 
     with surveyed(host, policy) as survey:
-        try:
-            survey.allowed()  # a policy with no view can still name a device that is not there
-            found = outlooks(survey, view)
-        except BadInput as error:
-            if host is None and not (survey.inventory.gpus or survey.inventory.adapters):
-                raise BadInput(f"{error}; to try a simulated GPU server, add --host h100") from None
-            raise
+        survey.allowed()  # a policy with no view can still name a device that is not there
+        found = outlooks(survey, view)
+        concerns = list(review_rules(survey, found))
     drawing = survey.drawing({o.rule.name: o.assignment for o in found if o.assignment})
-    concerns = review(survey.policy, drawing, settled={o.rule.name for o in found if o.settled})
+    concerns += review(survey.policy, drawing, settled={o.rule.name for o in found if o.settled})
     if svg:
         save_picture(drawing, svg)
     if as_json:
