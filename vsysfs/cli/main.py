@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from vsysfs.attach.errors import Failure, describe
-from vsysfs.cli import commands
+from vsysfs.cli import commands, usage
 
 
 def _print_version(asked: bool) -> None:
@@ -30,6 +30,7 @@ def _top(
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
+        cls=usage.Group,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
@@ -38,7 +39,9 @@ def build_app() -> typer.Typer:
     app.callback()(_top)
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
-    for info in app.registered_commands:  # or the list of commands would cut a long one short
+    for info in app.registered_commands:
+        info.cls = usage.Command
+        # Or the list of commands would cut a long one short.
         info.short_help = " ".join((info.callback.__doc__ or "").split()).partition(". ")[0].rstrip(".") + "."
     return app
 

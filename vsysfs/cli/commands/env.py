@@ -5,11 +5,12 @@ import shlex
 import typer
 
 from vsysfs.cli.options import HostOption, JsonOption, ViewOption
-from vsysfs.cli.report_options import OptionalPolicyArgument
+from vsysfs.cli.report_options import OptionalPolicyArgument, PolicyOption, one_policy
 
 
 def env(
     policy: OptionalPolicyArgument = None,
+    policy_option: PolicyOption = None,
     view: ViewOption = None,
     host: HostOption = None,
     as_json: JsonOption = False,
@@ -19,7 +20,7 @@ def env(
     from vsysfs.cli.survey import chosen_view
     from vsysfs.cli.variables import variables_for
 
-    with chosen_view(host, policy, view) as (survey, assignment):
+    with chosen_view(host, one_policy(policy, policy_option), view) as (survey, assignment):
         variables = variables_for(survey.host, survey.inventory, assignment)
     if as_json:
         print_json({"version": 1, "variables": variables.values, "warnings": variables.warnings})

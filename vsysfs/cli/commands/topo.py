@@ -8,7 +8,7 @@ import typer
 
 from vsysfs.attach.errors import BadInput
 from vsysfs.cli.options import HostOption, JsonOption, ViewOption
-from vsysfs.cli.report_options import OptionalPolicyArgument
+from vsysfs.cli.report_options import OptionalPolicyArgument, PolicyOption, one_policy
 
 
 def topo(
@@ -16,6 +16,7 @@ def topo(
         Path, typer.Option("--nccl", metavar="FILE", help="The NCCL topology file of the whole machine.")
     ],
     policy: OptionalPolicyArgument = None,
+    policy_option: PolicyOption = None,
     view: ViewOption = None,
     host: HostOption = None,
     as_json: JsonOption = False,
@@ -25,6 +26,7 @@ def topo(
     from vsysfs.cli.survey import chosen_view
     from vsysfs.policy.topology import cut, load_topology
 
+    policy = one_policy(policy, policy_option)
     topology = load_topology(nccl)
     with chosen_view(host, policy, view) as (survey, assignment):
         held = survey.drawing({"": assignment}).held_by("", "gpu", "port", "bare")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from xml.etree import ElementTree
 
 from vsysfs.attach.errors import BadInput, describe
 from vsysfs.cli.draw.canvas import Canvas, text_width, view_colour
@@ -20,9 +21,20 @@ _Row = tuple[int, Fork | Device]  # with its depth
 def save_picture(drawing: Drawing, path: Path) -> None:
     picture = _Picture(drawing).draw()
     try:
+        if path.is_file() and path.stat().st_size and not _is_svg(path):
+            raise BadInput(f"{path} exists and is not an SVG picture; remove it, or choose another name")
         path.write_bytes(picture)
     except OSError as error:
         raise BadInput(f"cannot write the picture: {describe(error)}") from None
+
+
+def _is_svg(path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            _, root = next(ElementTree.iterparse(file, ["start"]))
+        except (ElementTree.ParseError, LookupError, ValueError):  # the last two for an odd encoding
+            return False
+    return str(root.tag).rpartition("}")[2] == "svg"
 
 
 def _rows(item: Fork | Device, depth: int = 0) -> Iterator[_Row]:
