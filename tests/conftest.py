@@ -15,9 +15,9 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     # Tests that share a fixture go to one worker, so that it is made once and each guest boots once.
     for item in items:
-        item.add_marker(
-            pytest.mark.xdist_group("guest" if item.get_closest_marker("guest") else item.path.name)
-        )
+        kernel = getattr(item, "callspec", None) and item.callspec.params.get("guest")
+        item.add_marker(pytest.mark.xdist_group(f"guest-{kernel}" if kernel else item.path.name))
+    items.sort(key=lambda item: not item.get_closest_marker("guest"))  # they take longest
     if config.getoption("--on-request"):
         return
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("on_request")])

@@ -6,7 +6,7 @@ set -euo pipefail
 install_packages "${product_packages[@]}" "${test_packages[@]}"
 install_project test,lint
 cd "$checkout"
-pytest=("$venv/bin/python" -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup "$@")
+pytest=("$venv/bin/python" -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup --no-loadscope-reorder "$@")
 
 if [ "$(id -u)" = 0 ] || ! can_be_root; then
     exec "${pytest[@]}"

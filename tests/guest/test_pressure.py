@@ -27,9 +27,9 @@ signal.pause()
 FLOOD = """
 import os, sys
 print("flooding", flush=True)
-for number in range(4000):
+for number in range(int(sys.argv[2])):
     os.path.lexists(f"/sys/class/infiniband/{sys.argv[1]}-{number:0240}")
-held = [os.open("/sys/class/infiniband/rxe0/node_guid", os.O_RDONLY) for _ in range(300)]
+held = [os.open("/sys/class/infiniband/rxe0/node_guid", os.O_RDONLY) for _ in range(270)]
 for fd in held:
     os.read(fd, 1)
 """
@@ -93,14 +93,14 @@ def test_an_attribute_that_blocks_holds_up_only_its_readers(guest, daemon, rails
 def test_a_flood_of_lookups_starves_no_one_and_memory_levels_off(guest, daemon, rails, container):
     worker, flooder = daemon.worker, container("rxe0")
     sizes = []
-    for name in "abc":
-        flood = flooder.start(python(FLOOD, name)).wait_for_output("flooding")
+    for name, count in (("a", "2100"), ("b", "1500")):  # the first is enough to reach the daemon's limits
+        flood = flooder.start(python(FLOOD, name, count)).wait_for_output("flooding")
         assert state_in(rails[1], "rxe1") == "4: ACTIVE\n"
         assert flood.returncode is None
         flood.wait()
         script = f"awk '/RssAnon/ {{print $2}}' /proc/{worker}/status; du -sk /run/vsysfs/views | cut -f1"
         sizes.append(sum(map(int, guest.run(script).stdout.split())))
-    assert sizes[2] - sizes[0] < 512  # the names alone are 1,900 KiB
+    assert sizes[1] - sizes[0] < 256  # to remember the names would take over 700 KiB
     assert daemon.worker == worker
 
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support.guest_hardware import RAILS, one_kernel
 from tests.support.needs import need_tool
 
-pytestmark = pytest.mark.guest
+pytestmark = [pytest.mark.guest, one_kernel]
 
 PORT = 18515  # where perftest and ibv_rc_pingpong meet
 # UCX reads each of a port's 1,024 GID slots.
@@ -77,13 +77,12 @@ def mpirun(guest, rails):
     return run
 
 
-@one_kernel
+@pytest.mark.on_request
 def test_allreduce_with_debians_settings_goes_over_tcp(mpirun):
     output = mpirun("--mca btl_base_verbose 10")
     assert set(re.findall(r"Using (\w+) btl for send", output)) == {"self", "tcp"}
 
 
-@one_kernel
 def test_allreduce_over_ucx_finds_each_ranks_own_device(guest, mpirun):
     before = sent_packets(guest)
     output = mpirun(

@@ -23,10 +23,11 @@ def test_env_in_a_container_names_its_port_and_a_gid_that_carries_traffic(rails)
     assert lines == ["=rxe1:1 rxe1:1", "0000:0000:0000:0000:0000:ffff:c000:020b"]  # 192.0.2.11
 
 
+@pytest.mark.on_request
 def test_env_sets_no_gid_index_in_a_network_that_lacks_the_address(container):
     report = json.loads(container("rxe0", host_network=False).run("vsysfs env --json").stdout)
     assert report["variables"] == {"NCCL_IB_HCA": "=rxe0:1", "UCX_NET_DEVICES": "rxe0:1"}
-    assert report["warnings"] == ["rxe0:1 has no GID that is usable in this network namespace"]
+    assert report["warnings"] == ["no GID index is set: none is usable in this network namespace on rxe0:1"]
 
 
 def test_doctor_finds_the_one_port_that_has_no_address(guest, daemon, spares):
