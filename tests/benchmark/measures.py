@@ -44,9 +44,12 @@ def paths(run):
             job = (call, 5000, f"/sys/bus/pci/devices/{max(shown)}")
             yield _compare(run, f"`{call}` of a device, this machine", 1.2, view, plain, *job)
     with run.node.view() as view, run.lab.plain(run.node.host) as plain:
-        for call in ("stat", "realpath"):
-            job = (call, 5000, "/sys/class/infiniband/mlx5_0/device")
-            yield _compare(run, f"`{call}` of a device, simulated host", 1.2, view, plain, *job)
+        for what, path in (
+            ("a device", f"/sys/bus/pci/devices/{run.node.inventory.gpus[0].address}"),
+            ("`mlx5_0/device`", "/sys/class/infiniband/mlx5_0/device"),
+        ):
+            for call in ("stat", "realpath"):
+                yield _compare(run, f"`{call}` of {what}, simulated host", 1.2, view, plain, call, 5000, path)
 
 
 def identity(run):

@@ -52,7 +52,7 @@ def finish_reader(reader):
 
 
 def workers(sandbox):
-    return {pid for pid, words in processes(sandbox).items() if "-m vsysfs.daemon.worker" in words}
+    return {pid for pid, words in processes(sandbox).items() if "vsysfs.daemon.worker" in words}
 
 
 def kill_workers(sandbox, times, rng, daemon=None):

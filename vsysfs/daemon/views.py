@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-import secrets
 import time
 from typing import Any
 
@@ -126,7 +125,7 @@ class Views:
 
     def _open(self, record: Record, pidfd: int | None) -> Attached:
         slot = 0 if pidfd is None else self._next_slot()
-        record = dataclasses.replace(record, slot=slot, token=secrets.token_hex(8))
+        record = dataclasses.replace(record, slot=slot, token=os.urandom(8).hex())
         fds = [] if pidfd is None else [pidfd]
         self._keeper.keep(_STORED + record.folder, fds)
         attached = self._add(record, fds)

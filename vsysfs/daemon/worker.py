@@ -105,6 +105,7 @@ class Worker:
             self._registry.set_problem("nri", "not connected to NRI yet")
             nursery.start_soon(plugin.run, self._registry, settings.nri_socket, settings.runtime_dir)
         gc.freeze()
+        gc.enable()
         ready.set()
         nursery.start_soon(control.serve, self._keeper.store[WORKER_SOCKET][0])
         self._keeper.channel.send({"op": "ready"})
@@ -210,7 +211,3 @@ def main() -> None:
         if UNHURRIED in sys.argv[2:] and settings.mode == "serve":
             _rehearse(settings, keeper)
         trio.run(_run, settings, keeper, keeper.wait_for_turn())
-
-
-if __name__ == "__main__":
-    main()

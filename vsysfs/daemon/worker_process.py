@@ -14,6 +14,8 @@ from vsysfs.daemon.settings import Settings
 DRAIN_SECONDS = 2
 DRAIN_SIGNAL = signal.SIGRTMIN
 UNHURRIED = "unhurried"
+#: Readers wait while a worker starts, and collecting would take a tenth of that time. It resumes later.
+_START = "import gc; gc.disable(); import vsysfs.daemon.worker as worker; worker.main()"
 
 
 class WorkerProcess:
@@ -28,14 +30,7 @@ class WorkerProcess:
         with theirs:
             # In a session of its own, so that the terminal's signals go to the keeper and the command alone.
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "vsysfs.daemon.worker",
-                    settings.dumps(),
-                    *[UNHURRIED] * unhurried,
-                ],
+                [sys.executable, "-P", "-c", _START, settings.dumps(), *[UNHURRIED] * unhurried],
                 stdin=theirs.socket.fileno(),
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,

@@ -2,11 +2,12 @@
 
 import os
 from contextlib import suppress
-from typing import NamedTuple
-
-import pyudev
+from typing import TYPE_CHECKING, NamedTuple
 
 from vsysfs.attach.channel import readable
+
+if TYPE_CHECKING:
+    import pyudev
 
 _BUFFER = 16 << 20
 #: Readers wait while events are parsed.
@@ -28,6 +29,8 @@ LOST = Event("lost", "", ())
 
 class Monitor:
     def __init__(self) -> None:
+        import pyudev  # only once a new worker answers its readers
+
         self._monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
         with suppress(OSError):  # only root may pass the system's limit
             self._monitor.set_receive_buffer_size(_BUFFER)
@@ -56,7 +59,7 @@ class Monitor:
                 os.read(self.fileno(), 1)
 
 
-def _event(device: pyudev.Device | None) -> Event:
+def _event(device: "pyudev.Device | None") -> Event:
     if device is None:  # in a user namespace libudev may throw it away, because its sender is not root there
         return LOST
     facts = device.properties
