@@ -151,9 +151,10 @@ def test_the_readmes_commands_work_on_a_new_debian(tmp_path, debian, repository,
         for gpu in h100_inventory.gpus:
             assert gpu.address.removeprefix("0000:") in demo
 
-        # One test for each kind of tool that needs no lab. CI turns a missing tool into a failure.
-        chosen = "tests/cli/test_demo.py tests/host/test_sim.py tests/batch tests/containers/test_engines.py"
-        print(as_user(f"CI=true ./tests/run.sh {chosen} -k 'not -new-'"))
+        report = as_user("./tests/run.sh --tb=short")
+        print(report[-6000:])
+        skips = [line for line in report.splitlines() if line.startswith("SKIPPED")]
+        assert [line for line in skips if ".ci/setup-" not in line and "VSYSFS_" not in line] == []
         assert inside("find", "/srv/vsysfs", "-user", "root") == ""
 
 

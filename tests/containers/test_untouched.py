@@ -81,7 +81,7 @@ def test_shared_binds_carry_no_mount_to_the_host(sandbox, engine, serve, devices
 
     def at_home(lines):
         """The runtime's own mounts on the image are its business."""
-        return [line for line in lines if "/rootfs-" not in line.split()[4] or "vsysfs " in line]
+        return [line for line in lines if "/rootfs-" not in line.split()[4] or " vsysfs " in line]
 
     assert has_view(container)
     assert at_home(sandbox.mounts()) == before
