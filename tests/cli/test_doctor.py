@@ -194,4 +194,4 @@ def test_the_report_puts_each_remedy_under_its_finding(vsysfs, small_host, tmp_p
     result = vsysfs("doctor", "--host", host, "--runtime-dir", tmp_path, code=1)
     assert "error daemon no daemon answers" in result.words
     assert "copied through host memory. -> As root: modprobe nvidia-peermem." in result.words
-    assert max(map(len, result.out.splitlines())) <= 80
+    assert max(len(line) for line in result.out.splitlines() if str(tmp_path) not in line) <= 80

@@ -125,7 +125,7 @@ def test_odd_members_are_made_harmless(load, tmp_path):
         ([member("sys/a", size=archive.MAX_BYTES + 1)], "more than 512 MiB"),
         ([member("long", tarfile.XHDTYPE, size=1 << 28)], "a header of more than 16 KiB"),
         ([member("sys/" + "a/" * 70 + "b")], "more than 64 components"),
-        ([member("sys/a"), member("sys/b", size=-512)], "is refused|not a whole tar"),
+        ([member("sys/a"), member("sys/b", size=-512)], "a negative size"),
     ],
 )
 def test_a_member_past_a_limit_is_refused(load, members, message):

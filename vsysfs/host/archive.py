@@ -6,7 +6,7 @@ import os
 import shutil
 import tarfile
 import zlib
-from typing import IO, Self, cast
+from typing import IO, cast
 
 from vsysfs.attach.errors import BadInput, Failure, describe
 
@@ -24,15 +24,16 @@ class _Refused(Exception):
 
 
 class _Member(tarfile.TarInfo):
-    @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-        member = super().frombuf(buf, encoding, errors)
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        """tarfile's entry point for subclasses. Not every release passes a header through `frombuf`."""
+        if self.size < 0:
+            raise _Refused("a member has a negative size")
         # tarfile reads an extension into memory, whatever size it claims.
-        if member.type in _EXTENSIONS and not 0 <= member.size <= _MAX_EXTENSION:
+        if self.type in _EXTENSIONS and self.size > _MAX_EXTENSION:
             raise _Refused(f"it has a header of more than {_MAX_EXTENSION >> 10} KiB")
-        if member.size > MAX_BYTES:
+        if self.size > MAX_BYTES:
             raise _Refused(_TOO_LARGE)
-        return member
+        return cast(tarfile.TarInfo, super()._proc_member(archive))  # type: ignore[misc]
 
 
 def unpack(path: str, folder: str) -> None:
