@@ -1,5 +1,7 @@
 """One view as the filesystem serves it: its inodes, and what in the kernel's cache has gone stale."""
 
+import errno
+import os
 import posixpath
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -35,13 +37,15 @@ class Served:
         self.values: dict[int, bytes] = {}
         self.listings: dict[int, list[Inode]] = {}
         self._journal = journal
-        self._make_view = make_view
+        self._make_view: Callable[[], View] | None = make_view
         self._pinned: set[str] = set()
         self._sweep_at = _FIRST_SWEEP
         self._closed = False
 
     @cached_property
     def view(self) -> View:
+        if self._make_view is None:
+            raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
         return self._make_view()
 
     @cached_property
@@ -125,6 +129,7 @@ class Served:
 
     def close(self) -> None:
         self._closed = True
+        self._make_view = None  # it leads back to us, and a cycle would wait for the collector
         if "inodes" in vars(self):
             self.inodes.close()
         with suppress(FileNotFoundError):
