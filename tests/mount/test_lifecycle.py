@@ -95,7 +95,7 @@ def test_a_job_at_its_limit_of_processes_keeps_its_view(sandbox, h100):
     job = sandbox.popen(argv, user=True, **PIPES)
     job.stdout.readline()
     for pid in [pid for pid, words in processes(sandbox).items() if "vsysfs.daemon" in words]:
-        sandbox.sh(f"prlimit --pid {pid} --nproc=1:", user=True)
+        sandbox.sh(f"prlimit --pid {pid} --nproc=1:", user=True, check=False)  # a probe may have ended
     [folder] = sandbox.path(f"/run/user/{UID}/vsysfs").glob("vsysfs-run-*")
     options = ["--runtime-dir", f"/run/user/{UID}/vsysfs/{folder.name}"]
     for command in ("status", "restart"):  # each makes the keeper fork
