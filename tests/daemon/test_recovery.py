@@ -79,6 +79,8 @@ def test_a_container_whose_hook_gave_up_half_way_gets_its_view_late(node):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         starting = pool.submit(node.runtime.start)
         wait_for(daemon.views, "the hook to ask")
+        # Or it might see the mounter die first, and refuse the container.
+        node.sandbox.kill(daemon.status()["pid"], signal.SIGSTOP)
         node.kill_everything(daemon)
         container = starting.result()
     [problem] = node.serve().status()["problems"]
