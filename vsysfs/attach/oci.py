@@ -96,6 +96,11 @@ def _privileged(config: Config) -> bool:
     return allow_all or (sysfs is not None and (not modes or modes[-1].endswith("w")))
 
 
+def _search_depth(*ends: str) -> int:
+    """Binds outside /dev are volumes: large, perhaps remote, and open to the workload's own mknod."""
+    return 3 if any(f"{path}/".startswith("/dev/") for path in ends) else 0
+
+
 def _granted(config: Config, root: int | None, own_dev: bool) -> set[int]:
     devices = (config.get("linux") or {}).get("devices") or ()
     nodes = {os.makedev(d.get("major", 0), d.get("minor", 0)) for d in devices if d.get("type") in ("c", "u")}
@@ -105,9 +110,8 @@ def _granted(config: Config, root: int | None, own_dev: bool) -> set[int]:
         nodes.update(rdev for _, rdev in find_nodes(root, "/dev"))
     for mount in filter(_is_bind, config.get("mounts") or ()):
         destination = _destination(mount)
-        # Other folders are volumes: large, perhaps remote, and open to the workload's own mknod.
-        of_dev = any(f"{path}/".startswith("/dev/") for path in (destination, mount.get("source", "")))
-        nodes.update(rdev for _, rdev in find_nodes(root, destination, 3 if of_dev else 0))
+        depth = _search_depth(destination, mount.get("source", ""))
+        nodes.update(rdev for _, rdev in find_nodes(root, destination, depth))
     return nodes
 
 
@@ -116,8 +120,7 @@ def bound_nodes(config: Config) -> set[int]:
     root = os.open("/", os.O_PATH)
     try:
         sources = [mount.get("source", "") for mount in filter(_is_bind, config.get("mounts") or ())]
-        depths = {source: 3 * f"{source}/".startswith("/dev/") for source in sources}
-        return {rdev for source in sources for _, rdev in find_nodes(root, source, depths[source])}
+        return {rdev for source in sources for _, rdev in find_nodes(root, source, _search_depth(source))}
     finally:
         os.close(root)
 

@@ -17,7 +17,6 @@ class Health:
 
     def __init__(self, mountpoint: str | None) -> None:
         self._mountpoint = mountpoint
-        self._path = mountpoint or mounting.PRIVATE_PATH
         self._probe: int | None = None
         self._abandoned: list[int] = []
         self._asked = self._checked = 0.0
@@ -25,8 +24,9 @@ class Health:
 
     def ask(self, store: Mapping[str, Sequence[int]]) -> None:
         if self._probe is None and "connection" in store and (self._mountpoint or "home" in store):
+            path = self._mountpoint or mounting.PRIVATE_PATH
             with suppress(OSError):  # a job at its limit of processes says nothing of the worker
-                self._probe = mounting.start_probe(self._path, store["home"][0] if "home" in store else None)
+                self._probe = mounting.start_probe(path, store["home"][0] if "home" in store else None)
             self._asked = self._checked = time.monotonic()
             self._waited = 0
 

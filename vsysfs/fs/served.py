@@ -40,7 +40,10 @@ class Served:
         self._make_view: Callable[[], View] | None = make_view
         self._pinned: set[str] = set()
         self._sweep_at = _FIRST_SWEEP
-        self._closed = False
+
+    @property
+    def _closed(self) -> bool:
+        return self._make_view is None
 
     @cached_property
     def view(self) -> View:
@@ -128,7 +131,6 @@ class Served:
         return view.verdict(path)
 
     def close(self) -> None:
-        self._closed = True
         self._make_view = None  # it leads back to us, and a cycle would wait for the collector
         if "inodes" in vars(self):
             self.inodes.close()

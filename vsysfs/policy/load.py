@@ -4,8 +4,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from vsysfs.attach.errors import BadInput, describe
-from vsysfs.policy.document import MAX_BYTES, Malformed, read_document
+from vsysfs.attach.errors import BadInput
+from vsysfs.policy.document import Malformed, read_document
+from vsysfs.policy.files import check_size, read_limited
 from vsysfs.policy.model import VERSION, Origin, Policy
 from vsysfs.policy.wording import Mistake, Place, quoted
 
@@ -15,18 +16,12 @@ def load_policy(path: Path) -> Policy:
 
 
 def read_policy(path: Path) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read the policy: {describe(error)}") from None
-    _check_size(data, path)
-    return data
+    return read_limited(path, "policy")
 
 
 def parse_policy(data: bytes, path: Path) -> Policy:
     """`path` names the file in messages, and is where `topology` starts from."""
-    _check_size(data, path)
+    check_size(data, path, "policy")
     try:
         document = read_document(data)
     except Malformed as error:
@@ -40,11 +35,6 @@ def parse_policy(data: bytes, path: Path) -> Policy:
         place, problem = min(_mistakes(error), key=lambda mistake: document.line(mistake[0]))
         key = f"{_spelled(place)}: " if place else ""
         raise BadInput(f"{path}:{document.line(place)}: {key}{problem}") from None
-
-
-def _check_size(data: bytes, path: Path) -> None:
-    if len(data) > MAX_BYTES:
-        raise BadInput(f"{path}: larger than 1 MiB, the limit for a policy")
 
 
 def _mistakes(error: ValidationError) -> list[tuple[Place, str]]:

@@ -7,11 +7,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.parsers import expat
 
-from vsysfs.attach.errors import BadInput, describe
+from vsysfs.attach.errors import BadInput
+from vsysfs.policy.files import read_limited
 from vsysfs.policy.values import as_address
 from vsysfs.policy.wording import quoted
 
-MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 32
 
 
@@ -35,14 +35,7 @@ class Topology:
 
 
 def load_topology(path: Path) -> Topology:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read the topology: {describe(error)}") from None
-    if len(data) > MAX_BYTES:
-        raise BadInput(f"{path}: larger than 1 MiB, the limit for a topology")
-    system = _parse(data, path)
+    system = _parse(read_limited(path, "topology"), path)
     seats: dict[str, Seat] = {}
     numbers = {element: number for number, element in enumerate(system.iter("pci"))}
 
