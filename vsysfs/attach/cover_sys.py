@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from vsysfs.attach import linux
+from vsysfs.attach.listing import list_whole
 from vsysfs.attach.mountinfo import FUSE_TYPE, Mount
 from vsysfs.attach.plan import Plan
 from vsysfs.attach.target import Target
@@ -106,7 +107,7 @@ def cover_proc(target: Target, plan: Plan) -> None:
         fd = target.find(path) if proc and hidden != [] else None
         if fd is None:
             continue
-        names = os.listdir(os.open(".", os.O_RDONLY, dir_fd=fd))
+        names = list_whole(os.open(".", os.O_RDONLY, dir_fd=fd))
         if hidden is None and names:
             target.put(_blank(), path)
         elif hidden and not set(names).isdisjoint(hidden):

@@ -12,6 +12,7 @@ from vsysfs.attach import linux
 from vsysfs.attach.container import Container
 from vsysfs.attach.errors import Failure
 from vsysfs.attach.hook_entry import is_ours
+from vsysfs.attach.listing import list_whole
 from vsysfs.attach.mountinfo import read_mounts
 from vsysfs.attach.nodes import find_nodes, open_in
 
@@ -148,7 +149,7 @@ def netdevs_in(sysfs: int) -> dict[str, str]:
         os.close(linux.openat2(sysfs, "class", os.O_PATH, linux.RESOLVE_NO_XDEV))
         folder = linux.openat2(sysfs, "class/net", os.O_RDONLY | os.O_DIRECTORY, linux.RESOLVE_NO_SYMLINKS)
         try:
-            for name in os.listdir(folder):
+            for name in list_whole(folder):
                 with suppress(OSError):  # `bonding_masters` is no link
                     device = os.readlink(name, dir_fd=folder).removesuffix(f"/net/{name}")
                     if not device.endswith("/virtual"):

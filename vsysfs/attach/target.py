@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from vsysfs.attach import linux
+from vsysfs.attach.listing import list_whole
 from vsysfs.attach.mountinfo import Mount, read_mounts
 from vsysfs.attach.nodes import open_in
 
@@ -123,7 +124,7 @@ class Target:
         with self._rehearsal():
             old = os.open(".", os.O_RDONLY, dir_fd=self.open(folder))
             children = {}
-            for name in set(os.listdir(old)).difference(without):
+            for name in set(list_whole(old)).difference(without):
                 with suppress(FileNotFoundError):
                     fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=old)
                     link = stat.S_ISLNK(os.fstat(fd).st_mode)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from vsysfs.attach import linux
+from vsysfs.attach.listing import list_whole
 
 _CONFINED = linux.RESOLVE_NO_SYMLINKS | linux.RESOLVE_BENEATH
 _MAX_LINKS = 40
@@ -69,7 +70,7 @@ class Tree:
     def listdir(self, path: str) -> list[str]:
         fd = linux.openat2(self.fd, path, os.O_RDONLY | os.O_DIRECTORY, _CONFINED)
         try:
-            return os.listdir(fd)
+            return list_whole(fd)
         finally:
             os.close(fd)
 
@@ -189,7 +190,7 @@ class Folder:
     def names(self) -> list[str]:
         """In no order."""
         try:
-            return os.listdir(self._fd) if self._fd >= 0 else []
+            return list_whole(self._fd) if self._fd >= 0 else []
         except OSError:
             return []
 
