@@ -6,51 +6,21 @@ addresses of all the others. So an entry counts only if this namespace has its i
 
 import ipaddress
 import socket
-from dataclasses import dataclass
 
+from vsysfs.host.gids import Gid, read_gids
 from vsysfs.host.inventory import Adapter, Port
+from vsysfs.host.rdma import is_iwarp
 from vsysfs.host.tree import Host
 
 
-@dataclass(frozen=True)
-class Gid:
-    index: int
-    address: ipaddress.IPv4Address | ipaddress.IPv6Address
-    roce_version: int
-    netdev: str
-
-    @property
-    def link_local(self) -> bool:
-        """The default GID, which every port has and no router forwards."""
-        return self.address.version == 6 and self.address.is_link_local
-
-    @property
-    def rank(self) -> tuple[bool, int, int]:
-        """Lower is better: routable, then RoCE v2, then IPv4."""
-        return self.link_local, -self.roce_version, self.address.version
-
-
 def is_roce(host: Host, adapter: Adapter, port: Port) -> bool:
-    iwarp = "RNIC" in (host.sys.text(f"{adapter.path}/node_type") or "")
-    return port.link_layer == "Ethernet" and not iwarp
+    return port.link_layer == "Ethernet" and not is_iwarp(host.sys, adapter.path)
 
 
 def usable_gids(host: Host, adapter: Adapter, port: Port) -> list[Gid]:
     """The best first."""
-    folder = f"{adapter.path}/ports/{port.number}"
-    found = (_read_gid(host, folder, name) for name in host.sys.names(f"{folder}/gids"))
-    return sorted((gid for gid in found if gid and _is_ours(host, gid)), key=lambda g: (g.rank, g.index))
-
-
-def _read_gid(host: Host, folder: str, name: str) -> Gid | None:
-    try:
-        index, address = int(name), ipaddress.IPv6Address(host.sys.text(f"{folder}/gids/{name}") or "")
-    except ValueError:
-        return None
-    if address.is_unspecified or not (netdev := host.sys.text(f"{folder}/gid_attrs/ndevs/{name}")):
-        return None
-    version = 2 if host.sys.text(f"{folder}/gid_attrs/types/{name}") == "RoCE v2" else 1
-    return Gid(index, address.ipv4_mapped or address, version, netdev)
+    found = read_gids(host.sys, f"{adapter.path}/ports/{port.number}")
+    return sorted((gid for gid in found if _is_ours(host, gid)), key=lambda g: (g.rank, g.index))
 
 
 def _is_ours(host: Host, gid: Gid) -> bool:

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from vsysfs.cli.draw.model import natural
-from vsysfs.cli.gids import Gid, is_roce, usable_gids
+from vsysfs.cli.gids import is_roce, usable_gids
+from vsysfs.host.gids import Gid
 from vsysfs.host.inventory import Inventory
 from vsysfs.host.tree import Host
 from vsysfs.policy.assignment import Assignment

@@ -3,6 +3,7 @@
 import ctypes
 import os
 
+from vsysfs.host.gids import read_gids
 from vsysfs.host.tree import Tree
 
 _AF_INET, _AF_INET6 = 2, 10
@@ -41,12 +42,10 @@ def addressed_interfaces() -> frozenset[str]:
 
 def addressed_by_gids(sys: Tree) -> frozenset[str]:
     """Those that have a routable GID, which the kernel makes only from an address."""
-    names = set()
-    for ibdev in sys.names("class/infiniband"):
-        for number in sys.names(f"class/infiniband/{ibdev}/ports"):
-            port = f"class/infiniband/{ibdev}/ports/{number}"
-            for index in sys.names(f"{port}/gid_attrs/ndevs"):
-                gid = sys.text(f"{port}/gids/{index}") or ""
-                if gid.strip("0:") and not gid.startswith("fe80:"):
-                    names.add(sys.text(f"{port}/gid_attrs/ndevs/{index}") or "")
-    return frozenset(names - {""})
+    return frozenset(
+        gid.netdev
+        for ibdev in sys.names("class/infiniband")
+        for number in sys.names(f"class/infiniband/{ibdev}/ports")
+        for gid in read_gids(sys, f"class/infiniband/{ibdev}/ports/{number}")
+        if not gid.link_local
+    )

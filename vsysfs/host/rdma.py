@@ -105,8 +105,11 @@ def _twin_mark(sys: Tree, path: str, ports: Iterable[Port]) -> str:
     A GUID comes from a MAC address, which a VLAN shares with its parent, and rxe with siw.
     """
     netdevs = [n.name for port in ports for n in port.netdevs if n.path.startswith(f"{_VIRTUAL}/")]
-    iwarp = (sys.text(f"{path}/node_type") or "").endswith("RNIC")
-    return "".join(f"/{word}" for word in netdevs) + "/iwarp" * iwarp
+    return "".join(f"/{word}" for word in netdevs) + "/iwarp" * is_iwarp(sys, path)
+
+
+def is_iwarp(sys: Tree, path: str) -> bool:
+    return "RNIC" in (sys.text(f"{path}/node_type") or "")
 
 
 def _read_adapter(sys: Tree, name: str, path: str, nodes: _Nodes) -> Adapter | None:

@@ -1,0 +1,37 @@
+"""A RoCE port's table of GIDs."""
+
+import ipaddress
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vsysfs.host.tree import Tree
+
+
+@dataclass(frozen=True)
+class Gid:
+    index: int
+    address: ipaddress.IPv4Address | ipaddress.IPv6Address
+    roce_version: int
+    netdev: str
+
+    @property
+    def link_local(self) -> bool:
+        """The default GID, which every port has and no router forwards."""
+        return self.address.version == 6 and self.address.is_link_local
+
+    @property
+    def rank(self) -> tuple[bool, int, int]:
+        """Lower is better: routable, then RoCE v2, then IPv4."""
+        return self.link_local, -self.roce_version, self.address.version
+
+
+def read_gids(sys: Tree, port: str) -> Iterator[Gid]:
+    """The slots in use, given the port's folder."""
+    for name in sys.names(f"{port}/gids"):
+        try:
+            index, address = int(name), ipaddress.IPv6Address(sys.text(f"{port}/gids/{name}") or "")
+        except ValueError:
+            continue
+        if not address.is_unspecified and (netdev := sys.text(f"{port}/gid_attrs/ndevs/{name}")):
+            version = 2 if sys.text(f"{port}/gid_attrs/types/{name}") == "RoCE v2" else 1
+            yield Gid(index, address.ipv4_mapped or address, version, netdev)
