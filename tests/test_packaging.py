@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import ssl
 import subprocess
@@ -130,9 +132,9 @@ def debian(tmp_path_factory):
     return base
 
 
-@pytest.mark.on_request
-@pytest.mark.timeout(3600)
-def test_the_readmes_commands_work_on_a_new_debian(tmp_path, debian, repository, h100_inventory):
+@pytest.fixture
+def new_debian(tmp_path, debian, repository):
+    """Runs a command in a clone on a new Debian 12, as a user who may use sudo."""
     root = tmp_path / "root"
     run("cp", "--archive", debian, root)
     shutil.copytree(repository, root / "srv/vsysfs")
@@ -142,20 +144,33 @@ def test_the_readmes_commands_work_on_a_new_debian(tmp_path, debian, repository,
             enter = ["unshare", "--mount", "sh", "-ec", ENTER, root]
             return sandbox.run([*enter, *argv], env=PROXIES | {"PATH": SYSTEM_PATH}, timeout=1500).stdout
 
-        def as_user(command):
-            return inside("su", "--login", "user", "--command", f"cd /srv/vsysfs && {command}")
-
         inside("sh", "-ec", ADD_A_USER)
+        yield lambda command: inside("su", "--login", "user", "--command", f"cd /srv/vsysfs && {command}")
 
-        demo = as_user("COLUMNS=200 ./examples/demo.sh")
-        for gpu in h100_inventory.gpus:
-            assert gpu.address.removeprefix("0000:") in demo
 
-        report = as_user("./tests/run.sh --tb=short")
-        print(report[-6000:])
-        skips = [line for line in report.splitlines() if line.startswith("SKIPPED")]
-        assert [line for line in skips if ".ci/setup-" not in line and "VSYSFS_" not in line] == []
-        assert inside("find", "/srv/vsysfs", "-user", "root") == ""
+@pytest.mark.on_request
+@pytest.mark.timeout(3600)
+def test_the_readmes_install_and_use_work_as_typed_on_a_new_debian(new_debian, repository):
+    blocks = re.findall(r"```\w+\n(.*?)```", (repository / "README.md").read_text(), re.DOTALL)
+    _, install, wire_up, policy, use = blocks
+    new_debian(f"yes | sh -ec {shlex.quote(install)}")
+    assert "created /etc/vsysfs/podman/hooks.d/" in new_debian(wire_up)
+    new_debian(f"printf %s {shlex.quote(policy)} >site.yaml")
+    assert new_debian(f"sh -ec {shlex.quote(use)}").split()[-2:] == use.rpartition("#")[2].split()
+
+
+@pytest.mark.on_request
+@pytest.mark.timeout(3600)
+def test_the_readmes_commands_work_on_a_new_debian(new_debian, h100_inventory):
+    demo = new_debian("COLUMNS=200 ./examples/demo.sh")
+    for gpu in h100_inventory.gpus:
+        assert gpu.address.removeprefix("0000:") in demo
+
+    report = new_debian("./tests/run.sh --tb=short")
+    print(report[-6000:])
+    skips = [line for line in report.splitlines() if line.startswith("SKIPPED")]
+    assert [line for line in skips if ".ci/setup-" not in line and "VSYSFS_" not in line] == []
+    assert new_debian("sudo find /srv/vsysfs -user root") == ""
 
 
 @pytest.mark.on_request
