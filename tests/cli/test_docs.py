@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from vsysfs.cli.main import build_app
+from vsysfs.cli.app import build_app
 
 DOCS = Path(__file__).parents[2] / "docs"
 MANUAL = (DOCS / "commands.md").read_text()

@@ -53,6 +53,7 @@ def main() -> None:
             close_all(fds)
     with suppress(ChildProcessError):
         os.wait()
+    os._exit(0)  # the command of `run` would wait for the interpreter's tear-down
 
 
 def open_target(pid: int, rootfs: str) -> tuple[Target, int]:

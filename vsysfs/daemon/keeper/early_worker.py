@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from vsysfs.base.channel import Channel
-from vsysfs.daemon.keeper.process import SIGNALS
-from vsysfs.daemon.keeper.worker_process import EARLY, spawn_worker
+from vsysfs.daemon.keeper.worker_process import EARLY, SIGNALS, spawn_worker
 from vsysfs.daemon.settings import Settings
 
 

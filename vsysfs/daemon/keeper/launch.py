@@ -20,8 +20,9 @@ from vsysfs.base.runtime_dir import default_runtime_dir
 from vsysfs.daemon import folder
 from vsysfs.daemon.keeper.command import check_command, exec_command, fork_command, given_environment
 from vsysfs.daemon.keeper.early_worker import brief_early_worker, end_early_worker
-from vsysfs.daemon.keeper.process import SIGNALS, clean_up
+from vsysfs.daemon.keeper.process import clean_up
 from vsysfs.daemon.keeper.userns import shared_user_namespace
+from vsysfs.daemon.keeper.worker_process import SIGNALS
 from vsysfs.daemon.settings import Settings
 from vsysfs.fs import mounting
 from vsysfs.fs.connection import open_device

@@ -33,14 +33,10 @@ from vsysfs.daemon.keeper.callers import CALLER_SECONDS, Callers
 from vsysfs.daemon.keeper.command import Command
 from vsysfs.daemon.keeper.health import Health
 from vsysfs.daemon.keeper.successor import Successor
-from vsysfs.daemon.keeper.worker_process import WorkerProcess
+from vsysfs.daemon.keeper.worker_process import SIGNALS, WorkerProcess
 from vsysfs.daemon.settings import Settings
 from vsysfs.fs import connection, mounting
 
-SIGNALS = {
-    *(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
-    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
-}
 _START_SECONDS = 180
 #: Workers in a row that may fail to start, which takes about a minute: an upgrade may be half-way.
 _MAX_FAILURES = 30
@@ -533,4 +529,4 @@ def main() -> None:
     except (Failure, OSError) as error:
         say(describe(error))
         code = error.exit_code if isinstance(error, Failure) else 1
-    sys.exit(code)
+    os._exit(code)  # the caller of `run` would wait for the interpreter's tear-down

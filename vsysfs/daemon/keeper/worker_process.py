@@ -12,6 +12,11 @@ from vsysfs.base.channel import Channel
 from vsysfs.base.progress import Patience
 from vsysfs.daemon.settings import Settings
 
+#: Those that a keeper blocks, and reads from a descriptor. Its workers start with them blocked.
+SIGNALS = {
+    *(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
+}
 #: How long a worker may take to finish the requests that it has read.
 DRAIN_SECONDS = 2
 DRAIN_SIGNAL = signal.SIGRTMIN
