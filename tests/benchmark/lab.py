@@ -166,7 +166,7 @@ class Served:
         return self.lab.probe(hooks=self.hooks, devices=nodes)
 
     def time_hooks(self):
-        """What both hooks add to `runc run`."""
+        """What the hook adds to `runc run`."""
         return self.lab.time_runc(self.hooks, self.nodes()) - self.lab.time_runc({}, self.nodes())
 
     def cpu_seconds(self):

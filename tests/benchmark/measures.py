@@ -164,7 +164,7 @@ def together(run):
 def hooks(run):
     with run.lab.probe(binds=sorted({sys.prefix, sys.base_prefix} - {"/usr"})) as plain:
         run.node.time_hooks(), plain.ask(*_BARE_PYTHON)
-        title = "What both hooks add to `runc run`"
+        title = "What the hook adds to `runc run`"
         yield ratio(title, 4, 3 * run.rounds, run.node.time_hooks, partial(plain.ask, *_BARE_PYTHON))
 
 
@@ -189,7 +189,7 @@ def large(run):
     with Served(run.lab, folder) as crowded:
         ours, theirs = (lambda served=served: attach(served) for served in (crowded, run.node))
         ours()
-        yield ratio("Both hooks with 1,000 VFs", 2, 3 * run.rounds, ours, theirs)
+        yield ratio("The hook with 1,000 VFs", 2, 3 * run.rounds, ours, theirs)
 
 
 def many(run):

@@ -1,5 +1,6 @@
 """Containers come and go, and leave nothing in the daemon."""
 
+import json
 import re
 import signal
 from collections import Counter
@@ -11,14 +12,26 @@ from tests.support.containers import Spec, StartFailed, make_rootfs, vsysfs_hook
 from tests.support.wait import wait_for
 
 
-def test_a_container_that_dies_without_poststop_is_collected(sandbox, make_engine, serve):
+def test_a_container_that_dies_is_collected(sandbox, engine, serve):
     daemon = serve()
-    engine = make_engine(vsysfs_hooks(stages=["createRuntime"]))
     dying, living = engine.start(), engine.start()
 
     sandbox.kill(dying.pid, signal.SIGKILL)
 
     wait_for(lambda: set(daemon.views()) == {living.id}, "the view to be collected")
+
+
+def test_the_poststop_hook_releases_the_view_of_its_own_bundle(sandbox, engine, serve):
+    daemon, container = serve(), engine.start()
+    [hook] = vsysfs_hooks(stages=["poststop"])["poststop"]
+    [record] = sandbox.path("/run/vsysfs/views").glob("*.json")
+
+    for bundle, views in (
+        ("/another", {container.id}),
+        (json.loads(record.read_text())["content"]["bundle"], set()),
+    ):
+        sandbox.run(hook["args"], input=json.dumps({"id": container.id, "bundle": bundle}))
+        assert set(daemon.views()) == views
 
 
 def test_a_start_that_fails_after_the_hook_leaves_no_view(engine, serve):

@@ -58,17 +58,17 @@ def test_only_the_base_spec_changes(machine, release, text):
 
     assert what_is_set(after) == what_is_set(before) | {"base_runtime_spec": OWN_SPEC}
     spec = machine.json(OWN_SPEC)
-    assert [stage for stage, hooks in spec["hooks"].items() if is_ours(*hooks)] == [
-        "createRuntime",
-        "poststop",
-    ]
+    assert [stage for stage, hooks in spec["hooks"].items() if is_ours(*hooks)] == ["createRuntime"]
     assert "rlimits" not in spec["process"]
     assert spec["linux"]["resources"]["devices"] == [{"allow": False, "access": "rwm"}]
 
 
 @pytest.mark.parametrize("release", ["1.7", "2"])  # 1.6 expands no relative pattern
 def test_imported_runtimes_are_wired_and_a_sites_base_spec_is_kept(machine, release, tmp_path):
-    theirs = {"process": {"rlimits": [{"type": "RLIMIT_MEMLOCK"}]}, "hooks": {"poststop": [{"path": "/x"}]}}
+    theirs = {
+        "process": {"rlimits": [{"type": "RLIMIT_MEMLOCK"}]},
+        "hooks": {"createRuntime": [{"path": "/x"}]},
+    }
     nvidia = f"{CRI}.containerd.runtimes.nvidia"
     machine.write(
         {
@@ -93,7 +93,7 @@ def test_imported_runtimes_are_wired_and_a_sites_base_spec_is_kept(machine, rele
     assert found["nvidia"]["pod_annotations"] == ["site/*", "sigproc.viasat.io/nhd_gpu_devices.*", "team"]
     assert any("kata" in note for note in outcome.notes)
     spec = machine.json("/etc/site.json")
-    assert [is_ours(hook) for hook in spec["hooks"]["poststop"]] == [False, True]
+    assert [is_ours(hook) for hook in spec["hooks"]["createRuntime"]] == [False, True]
     assert spec["process"]["rlimits"] == theirs["process"]["rlimits"]
 
     for path in ("/etc/site.json", "/etc/containerd/conf.d/99-nvidia.toml"):

@@ -67,9 +67,7 @@ def test_only_a_start_gets_the_hooks_and_only_once(wrapped, tmp_path, args, bund
     for folder in ("b", "."):
         edited = json.loads((tmp_path / folder / "config.json").read_text())
         if folder == bundle:
-            assert is_ours(edited["hooks"]["createRuntime"].pop()) and is_ours(
-                *edited["hooks"].pop("poststop")
-            )
+            assert is_ours(edited["hooks"]["createRuntime"].pop())
             assert edited["process"]["env"].pop() == "SYSTEMD_DEVICE_VERIFY_SYSFS=0"
         assert edited == config
 

@@ -175,7 +175,7 @@ def test_engines_share_one_daemon_and_its_options(machine, tmp_path):
     outcome = machine.install("docker", runtime_dir="/run/elsewhere")
 
     assert f"--runtime-dir /run/elsewhere --policy {policy}\n" in (machine / UNIT).read_text()
-    hook = machine.json("/etc/vsysfs/crio/hooks.d/zz-vsysfs-poststop.json")["hook"]
+    hook = machine.json("/etc/vsysfs/crio/hooks.d/zz-vsysfs-createRuntime.json")["hook"]
     assert hook["args"][-4:] == ["--runtime-dir", "/run/elsewhere", "--on-error", "skip"]
     assert outcome.steps[1:] == ["systemctl reload docker", "systemctl restart crio"]
     machine.uninstall("crio")
@@ -286,7 +286,7 @@ def test_doctor_finds_wiring_that_has_decayed(machine, ctr):
         machine.install(engine)
     assert wired(machine) == dict.fromkeys(SITES)
 
-    hook = machine / "/etc/vsysfs/podman/hooks.d/zz-vsysfs-poststop.json"
+    hook = machine / "/etc/vsysfs/podman/hooks.d/zz-vsysfs-createRuntime.json"
     hook.write_text(hook.read_text().replace(sys.executable, "/gone/python"))
     machine.write({"/etc/crio/crio.conf.d/99-site": "[crio.runtime]\nhooks_dir = []", "/usr/bin/crio": ""})
     with (machine / "/etc/containerd/config.toml").open("a") as config:

@@ -147,7 +147,6 @@ def test_a_rootless_node_and_its_pods(checkout, sandbox, host):
         assert {stage: [is_ours(hook) for hook in entries] for stage, entries in hooks.items()} == {
             "createContainer": [False],
             "createRuntime": [True],
-            "poststop": [True],
         }
         assert "product_name" in first.ls("/")
 

@@ -71,7 +71,7 @@ def program(name, new=False):
     return str(path)
 
 
-def vsysfs_hooks(*extra, user=False, runtime_dir=None, stages=("createRuntime", "poststop")):
+def vsysfs_hooks(*extra, user=False, runtime_dir=None, stages=("createRuntime",)):
     """The `hooks` of an OCI config that lead to the daemon. `extra` are arguments of the hook."""
     from vsysfs.oci.hook_entry import hook_entry
 

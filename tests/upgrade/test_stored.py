@@ -114,6 +114,19 @@ def test_uninstall_restores_every_byte_whichever_version_installed(installed, so
     assert machine.snapshot() == before
 
 
+def test_a_new_install_takes_the_releases_poststop_hooks_out(release, today, machine):
+    def with_poststop():
+        return [path for path, content in machine.snapshot().items() if "poststop" in str(content)]
+
+    for_each_engine(release, machine, "install")
+    assert len(with_poststop()) > len(ENGINES)
+    site_spec = "/etc/containerd/vsysfs-base.json"  # once edited, it cannot simply be put back
+    machine.write({site_spec: (machine / site_spec).read_text() + "\n"})
+
+    for_each_engine(today, machine, "install")
+    assert with_poststop() == []
+
+
 def test_what_a_later_release_adds_to_installed_json_is_accepted_and_kept(today, machine):
     before = machine.snapshot()
     today.run(today.vsysfs, "install", "docker", "--root", machine.root)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from vsysfs.base.errors import BadInput, Failure, describe
 from vsysfs.engines import formats
 from vsysfs.engines.formats import ConfigFile, Table, edit_toml, read_json, read_toml, write_json
-from vsysfs.engines.wiring import STAGES, UDEV_SETTING, Hook, Setup
+from vsysfs.engines.wiring import STAGE, UDEV_SETTING, Hook, Setup
 from vsysfs.oci.hook_entry import is_ours
 from vsysfs.policy.model import Policy
 from vsysfs.policy.sources import SOURCES
@@ -70,7 +70,7 @@ def find(setup: Setup) -> tuple[list[Hook], list[str]]:
     hooks, gaps = [], []
     for runtime in {runtime.name: runtime for runtime in _runtimes(setup)}.values():
         spec = read_json(setup.files, runtime.base_spec) if runtime.base_spec else ConfigFile("", {})
-        ours = _hooks_of(spec, "createRuntime", ours=True)
+        ours = _hooks_of(spec, STAGE, ours=True)
         hooks += ours
         if runtime.runs_on_this_kernel and not ours:
             gaps.append(f"its runtime {runtime.name} has no vsysfs hook")
@@ -163,8 +163,7 @@ def _add_hooks(setup: Setup, path: str) -> None:
             f"{setup.files.shown(path)}: containerd's base_runtime_spec names it, but it is missing"
         )
     spec = ConfigFile(path, _default_spec()) if missing else read_json(setup.files, path)
-    for stage in STAGES:
-        spec.make(dict, "hooks")[stage] = [*_hooks_of(spec, stage, ours=False), setup.hook(stage)]
+    spec.make(dict, "hooks")[STAGE] = [*_hooks_of(spec, STAGE, ours=False), setup.hook(STAGE)]
     if UDEV_SETTING not in (env := spec.make(list, "process", "env")):
         env.append(UDEV_SETTING)
     write_json(setup.files, path, spec.data)
@@ -172,9 +171,11 @@ def _add_hooks(setup: Setup, path: str) -> None:
 
 def _remove_hooks(setup: Setup, path: str) -> None:
     spec = read_json(setup.files, path)
-    if not any(_hooks_of(spec, stage, ours=True) for stage in STAGES):
+    # The first release also added `poststop`.
+    stages = [stage for stage in (STAGE, "poststop") if _hooks_of(spec, stage, ours=True)]
+    if not stages:
         return
-    for stage in STAGES:
+    for stage in stages:
         spec.make(dict, "hooks")[stage] = _hooks_of(spec, stage, ours=False)
         spec.drop_empty("hooks", stage)
     formats.remove_items(spec.make(dict, "process"), "env", [UDEV_SETTING])

@@ -1,13 +1,13 @@
 """Wires CRI-O, through `hooks_dir` and `default_env` in crio.conf."""
 
 from vsysfs.engines.hooks_dir import STANDARD_FOLDER, HooksFolder, ListSetting
-from vsysfs.engines.wiring import STAGES, UDEV_SETTING, Hook, Setup
+from vsysfs.engines.wiring import STAGE, UDEV_SETTING, Hook, Setup
 
 _CONFIG = "/etc/crio/crio.conf"
 
 
 def wire(setup: Setup) -> None:
-    _hooks_folder(setup).add({stage: setup.hook(stage) for stage in STAGES})
+    _hooks_folder(setup).add({STAGE: setup.hook(STAGE)})
     _setting(setup, "default_env").add(UDEV_SETTING)
 
 

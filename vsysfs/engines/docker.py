@@ -9,7 +9,7 @@ from urllib.parse import quote
 from vsysfs.base.errors import BadInput
 from vsysfs.engines import wrapper
 from vsysfs.engines.formats import ConfigFile, read_json, write_json
-from vsysfs.engines.wiring import HEADER, MISSING_WARNING, STAGES, UDEV_SETTING, Hook, Setup
+from vsysfs.engines.wiring import HEADER, MISSING_WARNING, STAGE, UDEV_SETTING, Hook, Setup
 
 CONFIG = "/etc/docker/daemon.json"
 FOLDER = "/usr/local/libexec/vsysfs"
@@ -101,7 +101,7 @@ def find(setup: Setup) -> tuple[list[Hook], list[str]]:
         if script is None:
             gaps.append(f"its runtime {name} names {program}, which is missing")
         elif edits := [word for word in shlex.split(script, comments=True) if word.startswith("{")]:
-            hooks.append(json.loads(edits[0])["hooks"]["createRuntime"])
+            hooks.append(json.loads(edits[0])["hooks"][STAGE])
         elif _is_like_runc(program):
             gaps.append(f"its runtime {name} has no vsysfs hook")
     if (default := config.get(str, "default-runtime") or "runc") in _BUILT_IN:
@@ -127,7 +127,7 @@ def _is_like_runc(program: str) -> bool:
 
 def _script_text(setup: Setup, runtime: str) -> str:
     """Return a script that starts `runtime`. Stopping and removing containers go round Python."""
-    edits = json.dumps({"hooks": {stage: setup.hook(stage) for stage in STAGES}, "env": [UDEV_SETTING]})
+    edits = json.dumps({"hooks": {STAGE: setup.hook(STAGE)}, "env": [UDEV_SETTING]})
     wrapped = shlex.join([sys.executable, "-I", "-S", wrapper.__file__, edits, runtime])
     start = f'exec {wrapped} "$@"'
     if setup.on_error == "skip":

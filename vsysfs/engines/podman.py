@@ -1,12 +1,12 @@
 """Wires Podman, for the machine or for one user, through containers.conf."""
 
 from vsysfs.engines.hooks_dir import STANDARD_FOLDER, HooksFolder, ListSetting
-from vsysfs.engines.wiring import STAGES, Hook, Setup, idle_hook
+from vsysfs.engines.wiring import STAGE, Hook, Setup, idle_hook
 
 
 def wire(setup: Setup) -> None:
     folder = _hooks_folder(setup)
-    hooks = {stage: setup.hook(stage) for stage in ("precreate", *STAGES)}
+    hooks = {stage: setup.hook(stage) for stage in ("precreate", STAGE)}
     if not setup.rootless:
         hooks = {stage: _only_for_root(hook, stage, folder.path) for stage, hook in hooks.items()}
         setup.notes.append("A user's rootless containers get views once they run this command too.")

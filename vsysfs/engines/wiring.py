@@ -10,7 +10,8 @@ from vsysfs.engines.files import Change, Files
 from vsysfs.oci.hook_entry import UDEV_VARIABLE, hook_entry
 from vsysfs.policy.model import Policy
 
-STAGES = ("createRuntime", "poststop")
+#: No engine needs `poststop`, which would cost a start of Python: the daemon sees a container exit.
+STAGE = "createRuntime"
 UDEV_SETTING = "=".join(UDEV_VARIABLE)
 HEADER = "# Written by `vsysfs install`, which replaces it each time.\n"
 #: A shell command. Runtimes drop the output of a hook that succeeds, so it writes to syslog too.
@@ -53,7 +54,7 @@ class Setup:
         hook = hook_entry(stage, self.runtime_dir, "--on-error", self.on_error)
         if self.on_error != "skip":
             return hook
-        warning = f"{MISSING_WARNING}; " if stage == "createRuntime" else ""
+        warning = f"{MISSING_WARNING}; " if stage == STAGE else ""
         script = f'[ -x "$0" ] && [ -f "$3" ] && exec "$0" "$@"; {warning}{idle_hook(stage)}'
         return {**hook, "path": "/bin/sh", "args": ["/bin/sh", "-c", script, *hook["args"]]}
 

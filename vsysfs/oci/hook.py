@@ -1,6 +1,6 @@
 """The OCI hook: `vsysfs-hook createRuntime | poststop | precreate`.
 
-It runs twice for every container, as root, beside an untrusted image. So it only hands descriptors to the
+It runs for every container, as root, beside an untrusted image. So it only hands descriptors to the
 daemon, and on the usual path it loads nothing but C modules and base/pidfd.py:
 `json` and `socket` would triple its time. Engines start it through vsysfs/hook.py.
 Its messages are those of base/protocol.py, written by hand.
