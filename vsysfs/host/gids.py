@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from vsysfs.host.tree import Tree
 
-#: A file of a port's GID table. The group is the port's folder.
-GID_FILE = re.compile(r"(.*/ports/\d+)/(?:gids|gid_attrs/types|gid_attrs/ndevs)/\d+")
+_GID_FILE = re.compile(r"(.*/ports/\d+)/(?:gids|gid_attrs/types|gid_attrs/ndevs)/\d+")
 
 
 @dataclass(frozen=True)
@@ -29,10 +28,16 @@ class Gid:
         return self.link_local, -self.roce_version, self.address.version
 
 
+def port_of_gid_file(path: str) -> str | None:
+    """Return the folder of the port whose GID table has this file, or None for any other path."""
+    match = _GID_FILE.fullmatch(path) if "/gid" in path else None
+    return match and match[1]
+
+
 def depends_on_netns(sys: Tree, path: str) -> bool:
     """Whether a file's value may depend on its reader's network namespace. Only RoCE's GIDs have a netdev."""
-    match = GID_FILE.fullmatch(path)
-    return match is not None and sys.text(f"{match[1]}/link_layer") == "Ethernet"
+    port = port_of_gid_file(path)
+    return port is not None and sys.text(f"{port}/link_layer") == "Ethernet"
 
 
 def read_gids(sys: Tree, port: str) -> Iterator[Gid]:

@@ -53,7 +53,7 @@ def is_guarded(scope: Scope, own_dev: bool) -> bool:
 
 def choose_covers(scope: Scope, mentions: Mentions, setting: Setting) -> Covers:
     """Return the mounts that give a container its view. Some of the folders may not exist."""
-    shown = {address: f for address, f in scope.inventory.functions.items() if scope.has(address)}
+    shown = {address: f for address, f in scope.inventory.functions.items() if address in scope.shown}
     differing = {*_peer_memory(scope), *_interfaces(scope, mentions, setting), *_rebuilt_folders(scope)}
     if is_guarded(scope, setting.own_dev):
         differing.update(

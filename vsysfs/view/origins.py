@@ -60,8 +60,8 @@ class Origins:
 
     def places(self, tree: Tree, real: str) -> list[Origin]:
         """The reverse of `of`: where in the view a real path may show, best first. Links follow this."""
-        match = _INTERFACE.match(real)
-        if match is None:
+        match = "/net/" in real and _INTERFACE.match(real)
+        if not match:
             return [Origin(real, tree, real)]
         in_place = Origin(real, tree, real, match[1])
         as_virtual = in_place._replace(path=f"{VIRTUAL_NET}/{posixpath.basename(match[1])}{match[2]}")

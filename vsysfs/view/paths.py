@@ -25,10 +25,9 @@ class PathKind(enum.Enum):
 
 
 def kind_of(path: str) -> PathKind:
-    names = path.split("/")
-    if "net" in names:
+    if "/net/" in f"/{path}/":
         return PathKind.NETWORK
-    if path.startswith(NUMBERED_FOLDERS) or "msi_irqs" in names[:-1]:
+    if path.startswith(NUMBERED_FOLDERS) or "/msi_irqs/" in path:
         return PathKind.NUMBERED
     return PathKind.RDMA if _RDMA_CLASS.search(path) else PathKind.PLAIN
 

@@ -11,15 +11,15 @@ from vsysfs.host.pci import ADDRESS
 from vsysfs.host.privilege import CONFIG_BYTES, is_refused
 from vsysfs.host.tree import READ_SIZE, Host, Tree
 from vsysfs.view.origins import Origin
-from vsysfs.view.paths import link_text
+from vsysfs.view.paths import SLOTS, link_text
 from vsysfs.view.scope import Scope
 from vsysfs.view.verdict import FOLDER, Entry, LiveFile, State, Verdict
 
-#: Files of a PCI function that never change.
+#: Files of a PCI function that never change. Nor does a slot's address.
 _IDENTITY = {"vendor", "device", "class", "revision", "subsystem_vendor", "subsystem_device", "modalias"}
 #: What the kernel answers from memory, with no lock: these files of a PCI function, and all in these folders.
 _IN_MEMORY = {"numa_node", "local_cpus", "local_cpulist", "irq", "resource", "uevent"}
-_IN_MEMORY_FOLDERS = ("devices/virtual/dmi/", "bus/pci/slots/", "devices/system/node/", f"{KFD_NODES}/")
+_IN_MEMORY_FOLDERS = ("devices/virtual/dmi/", SLOTS, "devices/system/node/", f"{KFD_NODES}/")
 #: Likewise these of an adapter or an interface.
 _IN_MEMORY_NAMES = {"node_guid", "sys_image_guid", "node_type", "dev_port"}
 _ATTRIBUTE_SIZE = 4096
@@ -59,7 +59,7 @@ def file_or_folder(origin: Origin, status: os.stat_result, host: Host, scope: Sc
     parent, _, name = real.rpartition("/")
     regular = stat.S_ISREG(mode)
     of_function = ADDRESS.fullmatch(parent.rpartition("/")[2]) is not None
-    if regular and of_function and name in _IDENTITY:
+    if regular and (name in _IDENTITY if of_function else name == "address" and real.startswith(SLOTS)):
         try:
             return Verdict(state, reason, Entry.fixed(tree.read(real)))
         except OSError:

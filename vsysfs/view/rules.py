@@ -65,7 +65,7 @@ class Rules:
         if tree is None or not self.host.live:
             return None
         interfaces = [follow(tree, f"class/net/{name}") or "" for name in tree.names("class/net")]
-        extra = frozenset(a for a in ADDRESS.findall(" ".join(interfaces)) if not self.scope.has(a))
+        extra = frozenset(a for a in ADDRESS.findall(" ".join(interfaces)) if a not in self.scope.shown)
         folders = frozenset(filter(None, map(self.scope.hidden_folder_of, interfaces)))
         return replace(self, extra_functions=extra, extra_folders=folders) if extra or folders else None
 
@@ -166,7 +166,10 @@ class Rules:
 
     def _hidden_address(self, text: str, *, stubs: bool = False) -> str | None:
         """Why a PCI address in the text must not show, or None."""
-        for address in reversed(ADDRESS.findall(text)):
+        addresses = ADDRESS.findall(text)
+        if self.scope.shown.issuperset(addresses):
+            return None
+        for address in reversed(addresses):
             if not self._shows(address) and not (stubs and self._is_stub(text, address)):
                 return self._reason(address)
         return None
@@ -176,7 +179,7 @@ class Rules:
         return folder is not None and (path == folder or path.removeprefix(f"{folder}/") in STUB_FILES)
 
     def _shows(self, address: str) -> bool:
-        return self.scope.has(address) or address in self.extra_functions
+        return address in self.scope.shown or address in self.extra_functions
 
     def _reason(self, address: str) -> str:
         function = self.scope.inventory.functions.get(address)
@@ -189,12 +192,12 @@ class Rules:
         )
 
     def _hidden_device(self, path: str) -> str | None:
-        if match := _RDMA.match(path):
+        if "/infiniband" in path and (match := _RDMA.match(path)):
             return self._hidden_rdma(*match.groups())
         if within(path, _RDMA_CM) and not self.scope.nodes:
             return "the view has no RDMA port that verbs can use"
         # Hyper-V gives each device a VMBus channel and a root bus of its own, whose names hold its domain.
-        if match := _NESTED_ROOT.match(path):
+        if self.scope.layout.has_nested_roots and (match := _NESTED_ROOT.match(path)):
             below = self.scope.layout.by_root.get(match[0], ())
             if below and not any(self._shows(a) or a in self.scope.stubs for a in below):
                 return "this bus leads only to hidden devices"

@@ -52,6 +52,13 @@ class DeviceLayout:
         )
         self.adapter_at = {adapter.path: adapter for adapter in inventory.adapters}
         self.adapter_names = frozenset(adapter.name for adapter in inventory.adapters)
+        #: Whether a root bus lies below another device, as with Hyper-V.
+        self.has_nested_roots = any(root.count("/") > 1 for root in self.by_root)
+
+    def shown_with(self, functions: set[str]) -> set[str]:
+        """Return the functions that show in a view which holds these and the bridges above them."""
+        shown = self.common | functions
+        return shown.union(bridge for bridge, anchor in self.idle.items() if anchor in shown)
 
     @cached_property
     def cause_keys(self) -> dict[str, list[str]]:
@@ -111,10 +118,11 @@ class Scope:
         if assignment.peer_stubs:
             stubs.update(gpu.address for gpu in inventory.gpus)
         #: Hidden functions of which the identity files remain: address to folder.
-        self.stubs = {
-            a: inventory.functions[a].path for a in stubs if a in inventory.functions and not self.has(a)
-        }
+        stubs -= layout.shown_with(self.functions)
+        self.stubs = {a: inventory.functions[a].path for a in stubs if a in inventory.functions}
         self.functions |= self.with_ancestors(self.stubs) - self.stubs.keys()
+        #: The addresses of all functions that show, managed or not.
+        self.shown = layout.shown_with(self.functions)
 
     def with_ancestors(self, addresses: Iterable[str]) -> set[str]:
         known = self.inventory.functions
@@ -128,12 +136,6 @@ class Scope:
                 return path
             path = path.rpartition("/")[0]
         return None
-
-    def has(self, address: str) -> bool:
-        if address in self.layout.common or address in self.functions:
-            return True
-        anchor = self.layout.idle.get(address)
-        return anchor is not None and self.has(anchor)
 
     def why(self, key: str, fallback: str) -> str:
         """The policy's reason for a device or key, in brackets."""

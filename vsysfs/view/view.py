@@ -9,7 +9,7 @@ import posixpath
 import stat
 from collections.abc import Container, Iterable
 
-from vsysfs.host.gids import GID_FILE
+from vsysfs.host.gids import port_of_gid_file
 from vsysfs.host.inventory import Inventory
 from vsysfs.host.pci import ADDRESS
 from vsysfs.host.tree import READ_SIZE, Host, Tree
@@ -121,7 +121,7 @@ class View:
 
     def may_depend_on_reader(self, path: str) -> bool:
         """Whether a file's verdict could say `depends_on_reader`. This looks nothing up."""
-        return GID_FILE.fullmatch(path) is not None
+        return port_of_gid_file(path) is not None
 
     def children(self, path: str, known: Container[str] = ()) -> dict[str, Verdict | None]:
         """What shows in a folder that opens. Paths in `known` are taken to show, and have no verdict."""
