@@ -6,7 +6,6 @@ and the "added" ones, which are stored where it does not look. To save something
 suit a view that is already running.
 """
 
-import dataclasses
 import types
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -49,7 +48,7 @@ def join(first: Fields, added: Fields) -> Fields:
 
 def to_json(value: Any) -> Any:
     """Return `value` with its dataclasses as dicts, and its sets as sorted lists."""
-    if dataclasses.is_dataclass(value):
+    if hasattr(value, "__dataclass_fields__"):
         return {name: to_json(field) for name, field in vars(value).items()}
     if isinstance(value, tuple):
         return tuple(map(to_json, value))
@@ -58,9 +57,9 @@ def to_json(value: Any) -> Any:
 
 @cache
 def _shape_of(kind: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any] | None]:
-    """Return a type's origin and arguments and, if it is a dataclass, the types of its fields."""
-    is_dataclass = dataclasses.is_dataclass(kind) and isinstance(kind, type)
-    return get_origin(kind), get_args(kind), get_type_hints(kind) if is_dataclass else None
+    """Return a type's origin and arguments and, for a dataclass or a named tuple, the types of its fields."""
+    has_fields = hasattr(kind, "__match_args__")
+    return get_origin(kind), get_args(kind), get_type_hints(kind) if has_fields else None
 
 
 def from_json(kind: Any, value: Any) -> Any:

@@ -36,6 +36,8 @@ def main() -> None:
             from vsysfs.cli.app import build_app
 
             build_app(first_word)(prog_name="vsysfs", obj=early_worker)
+    except KeyboardInterrupt:  # as typer does, once it has loaded
+        sys.exit(130)
     except (Failure, OSError) as error:
         say(describe(error))
         sys.exit(error.exit_code if isinstance(error, Failure) else 1)

@@ -1,6 +1,5 @@
 """How `mount` and `run` start: they assign one view's devices, and then become its daemon."""
 
-import dataclasses
 import os
 from collections.abc import Callable
 from contextlib import closing
@@ -45,8 +44,7 @@ def start_one_view(
             summary = summarize(assignment, inventory, of_container=False)
             warn(f"audit: the command runs with no view, and would get {as_text(summary)}")
             launch.run_in_this_view(settings, command)
-        settings = dataclasses.replace(
-            settings,
+        settings = settings._replace(
             host=replayed,
             assignment=to_json(assignment),
             extra_gpus=sorted(policy.extra_gpus),

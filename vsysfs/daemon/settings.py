@@ -5,16 +5,14 @@ The keeper passes it to every worker, whose code may be newer or older than its 
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
-from vsysfs.base.compatible import FIRST_SETTINGS, from_json, join, split, to_json
+from vsysfs.base.compatible import FIRST_SETTINGS, from_json, join, split
 
 _ADDED = "added="
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):  # `dataclasses` would add a quarter to the keeper's start
     mode: Literal["serve", "mount", "run"]
     runtime_dir: str
     #: The runtime folder was made for this daemon alone, and goes with it.
@@ -39,7 +37,7 @@ class Settings:
 
     def to_arguments(self) -> list[str]:
         """Return the settings as words of a command line. The first release reads only the first word."""
-        first, added = split(to_json(self), FIRST_SETTINGS)
+        first, added = split(self._asdict(), FIRST_SETTINGS)
         return [json.dumps(first), _ADDED + json.dumps(added)]
 
     @classmethod

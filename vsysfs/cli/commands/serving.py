@@ -1,6 +1,5 @@
 """`mount`, `run` and `serve`: the commands that become a daemon."""
 
-import dataclasses
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -112,4 +111,4 @@ def serve(
     )
     with launch.runtime_folder(settings) as (settings, store):
         replayed = prepare_host(host, Path(settings.runtime_dir, folder.HOSTS))
-        launch.launch(dataclasses.replace(settings, host=replayed), store, command or [], {})
+        launch.launch(settings._replace(host=replayed), store, command or [], {})

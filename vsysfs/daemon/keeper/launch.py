@@ -1,6 +1,5 @@
 """Starts a daemon: takes the runtime folder, mounts, and becomes the keeper."""
 
-import dataclasses
 import errno
 import json
 import os
@@ -11,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from vsysfs.attach.mounter import open_target
 from vsysfs.base import control, linux
 from vsysfs.base.channel import bare_python, in_child
 from vsysfs.base.control import Store
@@ -48,9 +46,7 @@ def runtime_folder(settings: Settings) -> Iterator[tuple[Settings, Store]]:
         raise Failure(
             f"a daemon already runs in {path}; `vsysfs restart` reloads its code, and --take-over replaces it"
         )
-    settings = dataclasses.replace(
-        settings, runtime_dir=str(path), temporary=temporary, take_over=held is None
-    )
+    settings = settings._replace(runtime_dir=str(path), temporary=temporary, take_over=held is None)
     store: Store = {} if held is None else {"lock": [held]}
     try:
         if held is not None:
@@ -59,7 +55,7 @@ def runtime_folder(settings: Settings) -> Iterator[tuple[Settings, Store]]:
         yield settings, store
     except BaseException:
         if held is not None:
-            clean_up(dataclasses.replace(settings, mountpoint=None))
+            clean_up(settings._replace(mountpoint=None))
         raise
 
 
@@ -98,14 +94,14 @@ def launch(
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     if command:
         pid, store["start"] = fork_command(command, variables, mask, settings.mode == "run", user_namespace)
-        settings = dataclasses.replace(settings, command_pid=pid)
+        settings = settings._replace(command_pid=pid)
     if not settings.take_over:
         for name in (control.WORKER_SOCKET, control.KEEPER_SOCKET):
             store[name] = [control.listen(settings.runtime_dir, name)]
         if settings.node and settings.host is None:
             store["host"] = in_child(_uncovered_host)
         if settings.mode == "serve" and not linux.may_mount():
-            settings = dataclasses.replace(settings, mountpoint=f"{settings.runtime_dir}/mount")
+            settings = settings._replace(mountpoint=f"{settings.runtime_dir}/mount")
             os.makedirs(f"{settings.runtime_dir}/mount", exist_ok=True)
         if settings.mountpoint:
             store["connection"] = [mounting.mount_here(settings.mountpoint)]
@@ -122,7 +118,8 @@ def launch(
             os.set_inheritable(fd, True)
     brief_early_worker(settings, store.get("home", ()))
     print(end="", flush=True)  # `sys.stdout` is None if it was closed
-    # A new image, without the libraries that parsed the command line and the policy.
+    # A new image, without the libraries that read the policy, and without the command in its arguments, where
+    # a job's `pgrep -f` or `pkill -f` would find it.
     os.execv(
         sys.executable,
         bare_python("vsysfs.daemon.keeper.process", *settings.to_arguments(), json.dumps(store)),
@@ -139,6 +136,8 @@ def run_in_this_view(settings: Settings, command: Sequence[str]) -> NoReturn:
 
 def _uncovered_host() -> Sequence[int]:
     """/sys and /proc as they are without the view that --node puts on them."""
+    from vsysfs.attach.mounter import open_target
+
     target, _ = open_target(os.getpid(), "/")
     target.enter()
     return [target.uncovered("/sys"), target.uncovered("/proc")]

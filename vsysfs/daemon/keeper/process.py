@@ -4,7 +4,6 @@ Small, so that it has no reason to crash. It also keeps every other descriptor t
 name, and can hand them all to a new daemon.
 """
 
-import dataclasses
 import json
 import os
 import selectors
@@ -238,7 +237,7 @@ class Keeper:
                 self._complain(f"cannot start a worker: {describe(error)}; trying again")
                 self._spawn_at = self._clock() + 1
         else:
-            self._settings = dataclasses.replace(self._settings, early_worker=None)
+            self._settings = self._settings._replace(early_worker=None)
             self._watch(self._next.channel, partial(self._on_worker, self._next))
             if self._wants_reload:
                 self._next.signal(signal.SIGHUP)
