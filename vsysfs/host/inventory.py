@@ -227,8 +227,9 @@ class Adapter(Device):
     inode: int = field(default=0, compare=False)  # of `path`
 
     def __post_init__(self) -> None:
-        """Points its own copies of the ports back at it."""
-        object.__setattr__(self, "ports", tuple(map(replace, self.ports)))
+        """Points its ports back at it. It takes copies of those that another adapter has."""
+        ports = tuple(replace(port) if hasattr(port, "adapter") else port for port in self.ports)
+        object.__setattr__(self, "ports", ports)
         for port in self.selectable:
             object.__setattr__(port, "adapter", self)
 
