@@ -155,9 +155,9 @@ class InodeTable:
         may_append, self._may_append = self._may_append and not is_overgrown, False
         with suppress(OSError):
             self._may_append = may_append and self._files.append(self._journal, data)
-        # If this fails too, views go on working. Only a crash would then cost open files.
-        with suppress(OSError):
-            if not self._may_append:
+        if not self._may_append:
+            # If this fails too, views go on working. Only a crash would then cost open files.
+            with suppress(OSError):
                 self._rewrite()
                 self._may_append = True
         self._failed = 0 if self._may_append else time.monotonic()

@@ -22,7 +22,6 @@ from vsysfs.daemon.worker.processes import mount_namespace, pid_of
 from vsysfs.daemon.worker.views import FrontEnd, ViewRequest
 from vsysfs.oci import spec
 from vsysfs.oci.config_file import read_config
-from vsysfs.oci.container import Config, Container
 from vsysfs.oci.engine_names import engines_name
 from vsysfs.view.present import node_mode
 
@@ -144,11 +143,13 @@ class Control:
             case Op.GRANT, [config] if self._takes_containers:
                 caller.send(_WORKING)
                 with lifecycle.unattached.harmless_in_audit():  # its createRuntime will meet the same
-                    return await self._grant(spec.container_from_config("new", await _read(config), None))
+                    return await self._grant(config)
                 return {"audit": True}
         raise not_taken(message)
 
-    async def _grant(self, container: Container) -> Message:
+    async def _grant(self, config_fd: int) -> Message:
+        config = await in_thread(partial(read_config, config_fd), "the container's config")
+        container = spec.container_from_config("new", config, None)
         view, granted = await self._lifecycle.decider.grant(container)
         if self._lifecycle.unattached.auditing:
             return {"view": view, "audit": True}
@@ -164,18 +165,16 @@ class Control:
         return {"view": view, "nodes": nodes, "rootless": is_rootless()}
 
 
-async def _read(config_fd: int) -> Config:
-    return await in_thread(lambda: read_config(config_fd), "the container's config")
-
-
 async def _inspect(attach: Attach, pidfd: int, config_fd: int) -> ViewRequest:
     """Turn a hook's message into a request, by looking at the container's config and volumes."""
-    pid, config = pid_of(pidfd), await _read(config_fd)
-    rootfs, asked = spec.rootfs_of(config, attach.bundle), [attach.view] if attach.view else []
+    pid, asked = pid_of(pidfd), [attach.view] if attach.view else []
 
-    def inspect() -> Container:
+    def inspect() -> ViewRequest:
+        config = read_config(config_fd)
+        rootfs = spec.rootfs_of(config, attach.bundle)
         with spec.container_root(pid, rootfs) as root:
             container = spec.container_from_config(attach.id, config, root, asked, pid)
-        return replace(container, name=container.name or engines_name(attach.id, config, pid))
+        container = replace(container, name=container.name or engines_name(attach.id, config, pid))
+        return ViewRequest(FrontEnd.HOOK, container, pidfd, rootfs, attach.bundle)
 
-    return ViewRequest(FrontEnd.HOOK, await in_thread(inspect), pidfd, rootfs, attach.bundle)
+    return await in_thread(inspect, "the container's config, or one of its volumes,")

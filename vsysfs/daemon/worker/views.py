@@ -330,7 +330,8 @@ class Views:
             self._keeper.send(Keep(_STORED + attached.record.folder), [attached.pidfd, *fds])
             attached.netns_sysfs = Tree(fds[0])
             attached.served.renew()
-        self.update(attached, mount_points=tuple(message["mount_points"]))
+        # This is saved once the view is mounted. Until then a new worker would ask again.
+        attached.record = dataclasses.replace(attached.record, mount_points=tuple(message["mount_points"]))
         attached.keep_mountpoints()
 
     async def apply_all(self) -> None:
