@@ -7,11 +7,21 @@ import tempfile
 
 import pytest
 
+from tests.benchmark import measures as m
+from tests.benchmark.floors import floors
 from tests.benchmark.lab import Lab, Served
-from tests.benchmark.measures import MEASURES, Run
+from tests.benchmark.slurm_step import slurm
 from tests.benchmark.table import HEAD, line
 from tests.support.sandbox import Sandbox
 from vsysfs.host.sim.named import h100
+
+MEASURES = {
+    measure.__name__: measure
+    for measure in (
+        *(m.paths, m.identity, m.bypass, m.programs, m.drives, m.rails, m.port, m.together),
+        *(m.hooks, m.start, m.large, m.many, slurm, floors),
+    )
+}
 
 
 def count(text):
@@ -39,7 +49,7 @@ def main():
     ):
         for name in options.measures or MEASURES:
             node.make_nodes()
-            for row in MEASURES[name](Run(lab, node, options.rounds, options.views)):
+            for row in MEASURES[name](m.Run(lab, node, options.rounds, options.views)):
                 print(line(row.cells()), flush=True)
 
 

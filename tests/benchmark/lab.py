@@ -128,7 +128,7 @@ class Lab(contextlib.ExitStack):
 class Served:
     """A host, simulated or this machine, with its daemon in a cgroup of its own."""
 
-    def __init__(self, lab, host, *options, policy=None):
+    def __init__(self, lab, host, *options, **daemon_options):
         self.lab, self.host = lab, host
         name = secrets.token_hex(3)
         cgroup = f"/sys/fs/cgroup{lab.sandbox.cgroup}/daemon-{name}"
@@ -140,7 +140,7 @@ class Served:
         self.hooks = vsysfs_hooks(runtime_dir=self.runtime_dir)
         join = ["sh", "-ec", f'echo $$ >{cgroup}/cgroup.procs; exec "$@"', "sh"]
         self.daemon = Daemon(
-            lab.sandbox, *options, host=host, policy=policy, prefix=join, runtime_dir=self.runtime_dir
+            lab.sandbox, *options, host=host, prefix=join, runtime_dir=self.runtime_dir, **daemon_options
         )
 
     def __enter__(self):

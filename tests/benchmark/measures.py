@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tests.benchmark.lab import Lab, Probe, Served, h100_with_drives, seconds
-from tests.benchmark.slurm_step import slurm
 from tests.benchmark.table import Row, ratio
 from tests.containers.rig import LiveFunctions
 from tests.support.mounted import run_argv
@@ -20,7 +19,7 @@ from vsysfs.host.scan import scan
 from vsysfs.host.sim.named import h100
 
 _METRICS = "127.0.0.1:9479"  # in the sandbox's own network
-_BARE_PYTHON = ("run", 3, sys.executable, "-I", "-S", "-c", "pass")
+BARE_PYTHON = ("run", 3, sys.executable, "-I", "-S", "-c", "pass")
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ def bypass(run):
         )
 
 
-def _warm_and_cold(run, where, new_view, plain):
+def warm_and_cold(run, where, new_view, plain):
     def in_a_new_view(program):
         with new_view() as view:
             return view.ask("run", 1, program)
@@ -110,8 +109,8 @@ def _warm_and_cold(run, where, new_view, plain):
 def _two_gpus(run, node, name):
     node.make_nodes()
     lab, host = run.lab, node.host
-    yield from _warm_and_cold(run, f"{name}, container", node.view, lab.plain(host))
-    yield from _warm_and_cold(run, f"{name}, `run`", partial(lab.job, host), lab.plain_job(host))
+    yield from warm_and_cold(run, f"{name}, container", node.view, lab.plain(host))
+    yield from warm_and_cold(run, f"{name}, `run`", partial(lab.job, host), lab.plain_job(host))
 
 
 def programs(run):
@@ -163,15 +162,15 @@ def together(run):
 
 def hooks(run):
     with run.lab.probe(binds=sorted({sys.prefix, sys.base_prefix} - {"/usr"})) as plain:
-        run.node.time_hooks(), plain.ask(*_BARE_PYTHON)
+        run.node.time_hooks(), plain.ask(*BARE_PYTHON)
         title = "What the hook adds to `runc run`"
-        yield ratio(title, 4, 3 * run.rounds, run.node.time_hooks, partial(plain.ask, *_BARE_PYTHON))
+        yield ratio(title, 4, 3 * run.rounds, run.node.time_hooks, partial(plain.ask, *BARE_PYTHON))
 
 
 def start(run):
     with Probe(run.lab.sandbox, [run.lab.program]) as probe:
         job = ("run", 1, *run_argv(run.lab.sandbox, "gpus: all, rdma: all"), "true")
-        ours, theirs = (partial(probe.ask, *words) for words in (job, _BARE_PYTHON))
+        ours, theirs = (partial(probe.ask, *words) for words in (job, BARE_PYTHON))
         ours(), theirs()
         yield ratio("`vsysfs run POLICY -- true`, this machine", 30, run.rounds, ours, theirs)
 
@@ -239,23 +238,3 @@ def _wait_until_idle(node):
     while node.cpu_seconds() - before > 0.25:
         before = node.cpu_seconds()
         time.sleep(0.5)
-
-
-MEASURES = {
-    measure.__name__: measure
-    for measure in (
-        paths,
-        identity,
-        bypass,
-        programs,
-        drives,
-        rails,
-        port,
-        together,
-        hooks,
-        start,
-        large,
-        many,
-        slurm,
-    )
-}

@@ -1,0 +1,39 @@
+"""The rows that miss their targets, with all work left out that tuning could shorten."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from tests.benchmark import measures
+from tests.benchmark.lab import Probe, Served, h100_with_drives
+from tests.benchmark.table import ratio
+
+HERE = Path(__file__).parent
+
+
+def _with_no_work(run, host):
+    node = Served(run.lab, host, env={"PYTHONPATH": str(HERE / "no_work")})
+    assert "repeats its answers" in node.daemon.log, node.daemon.log
+    node.make_nodes()
+    return node
+
+
+def _rows(run):
+    lab = run.lab
+    with _with_no_work(run, run.node.host) as node:
+        yield from measures.warm_and_cold(run, "h100, container", node.view, lab.plain(node.host))
+        yield from measures.rails(replace(run, node=node))
+        yield from measures.hooks(replace(run, node=node))
+    with _with_no_work(run, lab.simulate(h100_with_drives())) as node:
+        yield from measures.warm_and_cold(run, "drives, container", node.view, lab.plain(node.host))
+    with Probe(lab.sandbox, [lab.program]) as probe:
+        job = ("run", 1, sys.executable, "-P", HERE / "load_only.py")
+        ours, theirs = (partial(probe.ask, *words) for words in (job, measures.BARE_PYTHON))
+        ours(), theirs()
+        yield ratio("Loading the code of `vsysfs run`", 30, run.rounds, ours, theirs)
+
+
+def floors(run):
+    for row in _rows(run):
+        yield replace(row, title=f"Floor: {row.title}")
