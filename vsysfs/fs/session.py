@@ -13,7 +13,7 @@ import trio
 _INIT_FLAGS = 16 + 12  # where they are in the reply
 _CACHE_SYMLINKS = 1 << 23
 _MAX_TASKS = 1 << 16
-_BURST_SECONDS = 0.002
+_BURST_SECONDS = 0.005
 _PATIENCE_MS = 1
 
 
