@@ -66,6 +66,7 @@ class Roster:
         return sorted(found, key=lambda entry: entry.started)
 
     def forget_exited(self) -> None:
+        """Remove their files. Nobody waits for these processes, so a file stays until some later call."""
         with suppress(OSError):  # they can wait for the next call
             for match in self._names(self._files, running=False):
                 self._files.remove(self._folder / match[0])

@@ -107,6 +107,7 @@ class Control:
         match decode(message), fds:
             case Op.STATUS, _:
                 self._look()
+                lifecycle.views.roster.forget_exited()
                 return lifecycle.status.report()
             case Explain(name, path), _:
                 if would_be := lifecycle.unattached.audited_view(name):
