@@ -11,7 +11,7 @@ import pytest
 
 from vsysfs.host import manifest
 from vsysfs.host.files import open_host
-from vsysfs.host.inventory import Inventory, Role
+from vsysfs.host.inventory import Adapter, Inventory, Port, Role
 from vsysfs.host.scan import scan
 from vsysfs.host.sim import description as d
 from vsysfs.host.tree import Folder, Tree
@@ -352,3 +352,9 @@ def test_the_workers_imports_stay_light():
     code = "import sys, vsysfs.host.files, vsysfs.host.scan; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"pyudev", "tarfile", "vsysfs.host.sim", "vsysfs.host.capture"} & set(loaded.split())
+
+
+def test_a_changed_copy_of_an_adapter_leaves_the_original_its_ports():
+    original = Adapter(key="a", name="a", ports=(Port(1),))
+    copy = dataclasses.replace(original, key="b")
+    assert (original.ports[0].id, copy.ports[0].id) == (("a", 1), ("b", 1))

@@ -53,6 +53,12 @@ def test_a_signal_at_any_stage_of_the_start_leaves_nothing(sandbox, h100, comman
         assert leftovers(sandbox) == [], stage
 
 
+def test_a_job_that_looks_for_its_own_command_line_finds_only_itself(sandbox):
+    script = "pgrep -f one-of-a-kin[d]; echo $$ # one-of-a-kind"
+    found, own = sandbox.run([*run_argv(sandbox, "gpus: all"), "sh", "-c", script]).stdout.split()
+    assert found == own
+
+
 @both
 def test_run_passes_a_signal_on_and_exits_as_its_command(sandbox, user):
     script = "trap 'cat /sys/class/net/lo/type; exit 9' USR1; echo; while :; do sleep 0.05; done"
