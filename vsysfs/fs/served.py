@@ -4,6 +4,7 @@ import errno
 import os
 import posixpath
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from vsysfs.view.view import View
 _MAX_ABSENT = 2048
 _FIRST_SWEEP = 20_000
 _BATCH = 64
+#: Long enough for the daemon to tell the runtime that the view is in place.
+_AHEAD_SECONDS = 0.01
 
 
 class ServedView:
@@ -141,6 +144,12 @@ class ServedView:
             child = join(path, name)
             inodes.append(self.remember(child, verdict) if verdict else self.inodes.by_path.get(child))
         return [inode for inode in inodes if inode]
+
+    async def judge_ahead(self) -> None:
+        """Do the work of the first listing of the PCI bus while the runtime is still starting the job."""
+        await trio.sleep(_AHEAD_SECONDS)
+        with suppress(Exception):  # it has closed, or its first reader will meet the same and have it logged
+            await self.children("sys/bus/pci/devices")
 
     def close(self) -> None:
         self._make_view = None  # it leads back to us, and a cycle would wait for the collector

@@ -109,7 +109,7 @@ class Planner:
             served=served,
             bypasses=self._bypasses(view, covers),
             read_only=[],
-            grafts=[path for path in may_lack if view.lookup(f"sys/{path}")],
+            grafts=[path for path in may_lack if view.verdict(f"sys/{path}").entry],
             rdma_nodes=[
                 PlannedNode(name=posixpath.basename(node.path), rdev=node.rdev, mode=node_mode(node))
                 for node in view.scope.nodes

@@ -319,6 +319,8 @@ class Views:
                 job.send({"plan": plan})
                 await mounters_answer(job)
             self.update(attached, applied=checksum(plan), dead_folder=None, starting=False)
+            if first and not record.dead_folder and (record.assignment.gpus or record.assignment.ports):
+                self._nursery.start_soon(attached.served.judge_ahead)
 
     async def _take_sysfs(self, attached: ContainerView, job: Channel) -> None:
         message, fds = await mounters_answer(job)
