@@ -31,7 +31,7 @@ class Key:
 class Section(BaseModel):
     """A mapping in a policy. It is frozen, and refuses keys that it does not know."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
     @classmethod
     def allowed_keys(cls) -> dict[str, Key]:
