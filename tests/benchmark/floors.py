@@ -24,7 +24,6 @@ def _rows(run):
     with _with_no_work(run, run.node.host) as node:
         yield from measures.warm_and_cold(run, "h100, container", node.view, lab.plain(node.host))
         yield from measures.rails(replace(run, node=node))
-        yield from measures.hooks(replace(run, node=node))
     with _with_no_work(run, lab.simulate(h100_with_drives())) as node:
         yield from measures.warm_and_cold(run, "drives, container", node.view, lab.plain(node.host))
     with Probe(lab.sandbox, [lab.program]) as probe:

@@ -203,9 +203,10 @@ async def test_a_listing_that_was_judged_ahead_is_the_same_and_goes_stale_too(wo
 
 
 async def test_a_view_that_has_closed_is_not_judged_ahead(worker, autojump_clock):
+    await worker.lookup(GPU)
     worker.served.close()
     await worker.served.judge_ahead()
-    assert not (worker.node.folder / "inodes").exists() and "view" not in vars(worker.served)
+    assert "sys/bus/pci/devices/0000:03:00.0" not in worker.served
 
 
 async def test_a_slots_address_is_cached_until_it_is_found_to_differ(worker):

@@ -32,6 +32,7 @@ def make_spec(
         # An engine refuses a version above its own. Names may start with a digit from 0.5.0.
         "cdiVersion": "0.5.0" if any(name[0].isdigit() for name in nodes) else "0.3.0",
         "kind": KIND,
+        # The daemon does not need this hook, but it is part of the released output.
         "containerEdits": {"env": [UDEV_SETTING], "hooks": [_hook("poststop", runtime_dir)]},
         "devices": [
             {

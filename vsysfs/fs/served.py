@@ -148,7 +148,9 @@ class ServedView:
     async def judge_ahead(self) -> None:
         """Do the work of the first listing of the PCI bus while the runtime is still starting the job."""
         await trio.sleep(_AHEAD_SECONDS)
-        with suppress(Exception):  # it has closed, or its first reader will meet the same and have it logged
+        if self._closed:
+            return
+        with suppress(Exception):  # its first reader will meet the same, and have it logged
             await self.children("sys/bus/pci/devices")
 
     def close(self) -> None:

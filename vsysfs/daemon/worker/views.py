@@ -250,7 +250,6 @@ class Views:
             except trio.ClosedResourceError:
                 return
             self.remove(attached)
-            self.roster.forget_exited()
 
     def update(self, attached: ContainerView, **changes: Any) -> None:
         attached.record = dataclasses.replace(attached.record, **changes)
