@@ -122,8 +122,8 @@ class _Coverer:
 
     def cover(self, path: str, source: int | None) -> None:
         target = self._target
-        under = target.mount_at(path)
-        if under is None or self._is_volume_that_stays(under):
+        fd = target.find(path)
+        if fd is None or (under := target.mount_of(fd)) is None or self._is_volume_that_stays(under):
             return
         is_root = under.ours and under.point == path
         lost = is_root and has_lost_its_folder(under)
@@ -136,7 +136,7 @@ class _Coverer:
         with self._carrying_mounts(path, under):
             source = _blank() if source is None else source
             if not (stale and _replace(target, path, source)):
-                target.put(source, path)
+                target.put_on(source, fd, under)
 
     @contextmanager
     def _carrying_mounts(self, path: str, under: Mount) -> Iterator[None]:

@@ -73,7 +73,10 @@ class Target:
     def put(self, source: int, path: str, *, beneath: bool = False) -> None:
         """Mounts a detached tree at a path, in this namespace only."""
         fd = self.open(path)
-        under = self.mount_of(fd)
+        self.put_on(source, fd, self.mount_of(fd), beneath=beneath)
+
+    def put_on(self, source: int, fd: int, under: Mount | None, *, beneath: bool = False) -> None:
+        """As `put`, for a caller that has opened the path, and knows the mount that it shows a part of."""
         if under and under.shared:  # or a bind of the host's /sys would pass the mount on to the host
             linux.set_mount(self.open(under.point), linux.MS_SLAVE)
             self.mounts[under.id] = under._replace(shared=False)
@@ -97,10 +100,16 @@ class Target:
 
         What is cloned there can be mounted in the real one in one step.
         """
+        with self._copy():
+            self.read_mounts()
+            yield
+
+    @contextmanager
+    def _copy(self) -> Iterator[None]:
+        """A `rehearsal` for work that does not look at `mounts`."""
         linux.unshare(linux.CLONE_NEWNS)
         try:
             linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
-            self.read_mounts()
             yield
         finally:
             self.enter()
@@ -145,7 +154,7 @@ class Target:
 
         Yields the old folder and the new, for the caller to add to before anyone sees it.
         """
-        with self.rehearsal():
+        with self._copy():
             old = os.open(".", os.O_RDONLY, dir_fd=self.open(folder))
             children = {}
             for name in set(list_whole(old)).difference(without):

@@ -38,8 +38,9 @@ def _check(result: int, subject: str) -> int:
     return result
 
 
-def _call(number: int, subject: str, *args: int | bytes | None) -> int:
-    return _check(_syscall(number, *[ctypes.c_long(a) if isinstance(a, int) else a for a in args]), subject)
+def _call(number: int, subject: str, *args: int | bytes | ctypes.c_size_t | None) -> int:
+    """An `int` goes as one of C's, so a size must be given as a `c_size_t`."""
+    return _check(_syscall(number, *args), subject)
 
 
 @contextmanager
@@ -68,7 +69,7 @@ def clone_tree(fd: int, *, recursive: bool = False, read_only: bool = False) -> 
 def set_mount(fd: int, propagation: int = 0, *, recursive: bool = False, read_only: bool = False) -> None:
     attr = struct.pack("QQQQ", int(read_only), 0, propagation, 0)
     flags = _AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0)
-    _call(_SYS_MOUNT_SETATTR, "mount_setattr", fd, b"", flags, attr, len(attr))
+    _call(_SYS_MOUNT_SETATTR, "mount_setattr", fd, b"", flags, attr, ctypes.c_size_t(len(attr)))
 
 
 def move_mount(source: int, target: int, *, beneath: bool = False) -> None:
