@@ -1,9 +1,8 @@
 """The OCI hook: `vsysfs-hook createRuntime | poststop | precreate`.
 
 It runs for every container, as root, beside an untrusted image. So it only hands descriptors to the
-daemon, and on the usual path it loads nothing but C modules and base/pidfd.py:
-`json` and `socket` would triple its time. Engines start it through vsysfs/hook.py.
-Its messages are those of base/protocol.py, written by hand.
+daemon, and on the usual path it loads nothing but C modules: `json` and `socket` would triple its time.
+Engines start it through vsysfs/hook.py. Its messages are those of base/protocol.py, written by hand.
 """
 
 import _json
@@ -104,6 +103,14 @@ def _ask(folder: str, fields: dict[str, str], fds: list[int], wait: float, grace
             sock.close()
 
 
+def _pidfd_open(pid: int) -> int:
+    if hasattr(posix, "pidfd_open"):
+        return posix.pidfd_open(pid)
+    from vsysfs.base.pidfd import pidfd_open  # which takes as long to load as the rest of the hook
+
+    return pidfd_open(pid)
+
+
 def _run(options: dict[str, str], data: bytes) -> int:
     stage, wait = options["stage"], float(options["--wait"])
     state = _parse(data)
@@ -137,9 +144,7 @@ def _run(options: dict[str, str], data: bytes) -> int:
         from vsysfs.oci.fallback import start_unfiltered
 
         return start_unfiltered(fields["id"], f"{error.filename}: {error.strerror}")
-    from vsysfs.base.pidfd import pidfd_open
-
-    fds = [pidfd_open(state["pid"]), config]
+    fds = [_pidfd_open(state["pid"]), config]
     reply = _ask(folder, {"op": "attach", "view": options["--view"], **fields}, fds, wait, _GRACE)
     if "error" not in reply:
         return 0
