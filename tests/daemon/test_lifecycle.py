@@ -23,6 +23,7 @@ from vsysfs.daemon.worker.decider import STALL_SECONDS, Decider, Refused
 from vsysfs.daemon.worker.faults import Faults
 from vsysfs.daemon.worker.follower import Follower
 from vsysfs.daemon.worker.lifecycle import Lifecycle
+from vsysfs.daemon.worker.links import MounterGone
 from vsysfs.daemon.worker.machine import Machine
 from vsysfs.daemon.worker.policies import Policies
 from vsysfs.daemon.worker.status import WorkerStatus
@@ -130,6 +131,33 @@ async def test_a_view_lasts_as_long_as_its_process(rig):
     await rig.end("a")
     assert rig.ports() == rig.saved() == rig.filesystem.views == {}
     assert rig.kept() == {"slot 1": []}
+
+
+async def test_a_hooks_container_gets_one_visit_of_the_mounter(rig):
+    for _ in range(2):
+        assert await rig.lifecycle.attach(rig.request())
+    assert [(job.rootfs, job.wants_sysfs) for job in rig.mounter.jobs] == [("/bundle/rootfs", True)]
+
+
+@pytest.mark.parametrize("dies", ["with the job unsent", "before its answer", "before the plan"])
+async def test_a_mounter_that_was_sent_ahead_and_dies_is_replaced(rig, dies):
+    working = rig.mounter.job
+
+    @contextmanager
+    def dying(job, pidfd):
+        rig.mounter.job = working
+        if dies == "with the job unsent":
+            raise MounterGone("the mounter did not finish")
+        ours, theirs = Channel.pair()
+        with theirs:
+            if dies == "before the plan":
+                theirs.send({"mount_points": []})
+        with ours:
+            yield ours
+
+    rig.mounter.job = dying
+    assert await rig.lifecycle.attach(rig.request())
+    assert (rig.saved(), len(rig.mounter.jobs)) == ({"a": Phase.SERVING}, 1)
 
 
 async def test_a_hook_releases_only_the_container_of_its_bundle(rig):

@@ -23,7 +23,7 @@ _MAX_ABSENT = 2048
 _FIRST_SWEEP = 20_000
 _BATCH = 64
 #: Long enough for the daemon to tell the runtime that the view is in place.
-_AHEAD_SECONDS = 0.01
+_AHEAD_SECONDS = 0.005
 
 
 class ServedView:

@@ -4,6 +4,8 @@ import dataclasses
 import logging
 import os
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any
@@ -294,14 +296,25 @@ class Views:
             plan.update({"rdma_nodes": None, "hidden_nodes": [], "hidden_in_proc": {}})
         return plan
 
-    async def apply(self, attached: ContainerView, rootfs: str = "/") -> None:
+    @contextmanager
+    def mounter_sent_ahead(self, request: ViewRequest) -> Iterator[Channel | None]:
+        """Have the mounter enter a hook's container while its view is being made. Give the job to `apply`."""
+        with ExitStack() as stack:
+            job = None
+            if request.pidfd is not None and not request.has_final_root and request.pid not in self.by_pid:
+                with suppress(MounterGone, OSError):  # `apply` tries again
+                    first_job = MountJob(request.pid, request.rootfs, True, None)
+                    job = stack.enter_context(self._mounter.job(first_job, request.pidfd))
+            yield job
+
+    async def apply(self, attached: ContainerView, rootfs: str = "/", ahead: Channel | None = None) -> None:
         """Brings the container's mounts into line with its view, if they are not. Raises Failure."""
         try:
-            await self._apply(attached, rootfs)
-        except MounterGone:
-            await self._apply(attached, rootfs)
+            await self._apply(attached, rootfs, ahead)
+        except (MounterGone, ConnectionError):
+            await self._apply(attached, rootfs, None)
 
-    async def _apply(self, attached: ContainerView, rootfs: str) -> None:
+    async def _apply(self, attached: ContainerView, rootfs: str, ahead: Channel | None) -> None:
         async with attached.lock:
             record = attached.record
             if self.is_detached(attached):
@@ -309,9 +322,8 @@ class Views:
             first = record.phase is not Phase.SERVING
             if attached.pidfd is None or (not first and record.applied == checksum(self._plan(attached))):
                 return
-            with self._mounter.job(
-                MountJob(record.pid, rootfs, first, record.dead_folder), attached.pidfd
-            ) as job:
+            wanted = MountJob(record.pid, rootfs, first, record.dead_folder)
+            with nullcontext(ahead) if ahead and first else self._mounter.job(wanted, attached.pidfd) as job:
                 if first:
                     await self._take_sysfs(attached, job)
                 plan = self._plan(attached)
