@@ -1,4 +1,4 @@
-"""The rows that miss their targets, with all work left out that tuning could shorten."""
+"""The rows of programs with a daemon that repeats its answers, and that of `run` with only its imports."""
 
 import sys
 from dataclasses import replace
