@@ -122,6 +122,9 @@ def test_state_of_format_1_opens_whole(tmp_path):
 def test_a_new_daemon_names_the_containers_whose_state_was_lost_with_the_old_one(node):
     daemon = node.serve()
     container = node.start(0)
+    # Any cover may have a bypass or a volume on top, which still answers.
+    last_cover = container.sh("grep fuse.vsysfs /proc/self/mountinfo | tail -n 1").split()[4]
+    node.sandbox.sh(f"nsenter --target {container.pid} --mount /bin/mount -t tmpfs volume {last_cover}")
     node.kill_everything(daemon)
     node.sandbox.sh("rm -r /run/vsysfs")
     daemon = node.serve()

@@ -69,14 +69,21 @@ def find_stranded(is_known: Callable[[int, str], bool]) -> dict[str, str]:
 
 
 def _has_dead_view(pid: int, namespace: int, is_known: Callable[[int, str], bool]) -> bool:
-    covers = [m for m in read_mounts(f"/proc/{pid}/mountinfo") if m.kind == FUSE_TYPE]
-    for cover in covers[::-1]:
-        if (match := _COVER.match(cover.root)) and cover.point.startswith("/sys/"):
-            if is_known(namespace, match[1]):
-                return False
-            try:
-                os.statvfs(f"/proc/{pid}/root{cover.point}")
-            except OSError as error:
-                return error.errno in (errno.ENOTCONN, errno.ECONNABORTED)
-            return False
+    """Whether the newest view in a process's /sys is a dead daemon's."""
+    covers = [
+        (match[1], mount.point)
+        for mount in read_mounts(f"/proc/{pid}/mountinfo")
+        if mount.kind == FUSE_TYPE and mount.point.startswith("/sys/") and (match := _COVER.match(mount.root))
+    ]
+    if not covers or is_known(namespace, newest := covers[-1][0]):
+        return False
+    # One cover will not do: it may have a bypass or a volume on top, which still answers.
+    return any(_is_dead(f"/proc/{pid}/root{point}") for folder, point in covers if folder == newest)
+
+
+def _is_dead(path: str) -> bool:
+    try:
+        os.statvfs(path)
+    except OSError as error:
+        return error.errno in (errno.ENOTCONN, errno.ECONNABORTED)
     return False
