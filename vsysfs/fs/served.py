@@ -5,8 +5,9 @@ import os
 import posixpath
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import trio
 
@@ -24,6 +25,8 @@ _FIRST_SWEEP = 20_000
 _BATCH = 64
 #: Long enough for the daemon to tell the runtime that the view is in place.
 _AHEAD_SECONDS = 0.005
+
+_T = TypeVar("_T")
 
 
 class ServedView:
@@ -128,19 +131,19 @@ class ServedView:
             self._sweep_at = max(_FIRST_SWEEP, 2 * len(table.by_number))
         return stale
 
-    async def verdict(self, path: str) -> Verdict:
+    async def _ask(self, path: str, question: Callable[[View], _T]) -> _T:
         view = self.view
-        if view.may_block(path):
-            return await self.offloader.run(path, partial(view.verdict, path))
-        return view.verdict(path)
+        return (
+            await self.offloader.run(path, lambda: question(view)) if view.may_block(path) else question(view)
+        )
+
+    async def verdict(self, path: str) -> Verdict:
+        return await self._ask(path, lambda view: view.verdict(path))
 
     async def children(self, path: str) -> list[Inode]:
         """The inodes of all that shows in a folder."""
-        judge = partial(self.view.children, path, known=self)
         inodes = []
-        for name, verdict in (
-            await self.offloader.run(path, judge) if self.view.may_block(path) else judge()
-        ).items():
+        for name, verdict in (await self._ask(path, lambda view: view.children(path, known=self))).items():
             child = join(path, name)
             inodes.append(self.remember(child, verdict) if verdict else self.inodes.by_path.get(child))
         return [inode for inode in inodes if inode]
