@@ -86,17 +86,11 @@ class Tree:
 
     def read(self, path: str, size: int = READ_SIZE, offset: int = 0, *, wait: bool = False) -> bytes:
         """Up to `size` bytes. Only with `wait` does a FIFO, which stands for a stuck attribute, block."""
+        if code := self.read_errors.get(path):
+            raise OSError(code, os.strerror(code), path)
         # Unlike sysfs, a plain folder can hold a device node, and merely opening one can act on hardware.
         if self.replayed and stat.S_IFMT(self.lstat(path).st_mode) in (stat.S_IFCHR, stat.S_IFBLK):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES), path)
-        return self.read_examined(path, size, offset, wait=wait)
-
-    def read_examined(
-        self, path: str, size: int = READ_SIZE, offset: int = 0, *, wait: bool = False
-    ) -> bytes:
-        """As `read`, for a path that the caller has just seen to be no device node."""
-        if code := self.read_errors.get(path):
-            raise OSError(code, os.strerror(code), path)
         fd = self._open(path, os.O_RDONLY | os.O_NOCTTY | (0 if wait else os.O_NONBLOCK))
         try:
             if offset:

@@ -61,7 +61,7 @@ def file_or_folder(origin: Origin, status: os.stat_result, host: Host, scope: Sc
     of_function = ADDRESS.fullmatch(parent.rpartition("/")[2]) is not None
     if regular and (name in _IDENTITY if of_function else name == "address" and real.startswith(SLOTS)):
         try:
-            return Verdict(state, reason, Entry.fixed(tree.read_examined(real)))
+            return Verdict(state, reason, Entry.fixed(tree.read(real)))
         except OSError:
             pass  # its reader gets the error
     in_memory = regular and (
