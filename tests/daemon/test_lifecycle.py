@@ -46,18 +46,19 @@ LATE = "container a: it got its view late, and may have seen the whole host; res
 
 
 class PlayedMounter:
-    """Answers each job at once, unless it is `stuck`."""
+    """Answers each job at once, unless it is `stuck`. Then `awaited` tells when an answer is first missed."""
 
     def __init__(self):
-        self.jobs, self.stuck, self.called = [], False, trio.Event()
+        self.jobs, self.stuck, self.awaited = [], False, trio.Event()
 
     @contextmanager
     def job(self, job, pidfd):
         self.jobs.append(job)
-        self.called.set()
         ours, theirs = Channel.pair()
         with ours, theirs:
-            if not self.stuck:
+            if self.stuck:
+                ours.pull = self.awaited.set
+            else:
                 if job.wants_sysfs:
                     theirs.send({"mount_points": []})
                 theirs.send({})
@@ -209,7 +210,10 @@ async def test_the_first_releases_record_of_run_is_known_as_one(rig):
 
 
 async def fails_after(seconds, clock, lifecycle, request, stalled):
-    """Return the error of an attachment that stalls, and check that it comes just after `seconds`."""
+    """Return the error of an attachment that stalls, and check that it comes just after `seconds`.
+
+    The event `stalled` must be set within the wait that has the deadline, or the clock moves too soon.
+    """
     errors = []
 
     async def attach():
@@ -224,12 +228,15 @@ async def fails_after(seconds, clock, lifecycle, request, stalled):
         await wait_all_tasks_blocked()
         assert errors == []
         clock.jump(2)
+        await wait_all_tasks_blocked()
+        nursery.cancel_scope.cancel()
+    assert errors, "it still waits"
     return errors[0]
 
 
 async def test_a_mounter_that_stalls_has_the_container_refused(rig, mock_clock):
     rig.mounter.stuck = True
-    error = await fails_after(JOB_SECONDS, mock_clock, rig.lifecycle, rig.request(), rig.mounter.called)
+    error = await fails_after(JOB_SECONDS, mock_clock, rig.lifecycle, rig.request(), rig.mounter.awaited)
     assert (type(error), str(error)) == (Refused, "its view could not be mounted: the mounter did not finish")
     assert rig.saved() == {"a": Phase.STARTING}
 
