@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.audit import resolve, snapshot_of_view
 from tests.support.small_node import SmallNode
+from vsysfs.view.rules import Rules
 from vsysfs.view.view import read
 
 RAIL = "gpus: [0], rdma: [mlx5_0]"
@@ -163,3 +164,23 @@ def test_a_stranger_that_takes_a_software_adapters_name_is_not_read(node):
         read(verdict)
     assert caught.value.errno == errno.ENODEV
     assert names(view, "class/infiniband") == ""
+
+
+@pytest.mark.parametrize(
+    "keys", [RAIL, "rdma: [mlx5_3]", "gpus: [0], peer_stubs: true", "gpus: all, rdma: all"]
+)
+@pytest.mark.parametrize("interfaces", [None, {}, {"net1": VF, "ibp4s0": "devices/virtual"}])
+def test_a_listing_leaves_out_by_name_only_what_a_verdict_hides(node, monkeypatch, keys, interfaces):
+    view = node.view(keys, None if interfaces is None else node.netns_sysfs(**interfaces))
+    quick = snapshot_of_view(view)
+    monkeypatch.setattr(Rules, "hidden_by_name", lambda *_: set())
+    assert quick == snapshot_of_view(view)
+
+
+@pytest.mark.parametrize("folder", ["bus/pci/devices", "class/infiniband", "class/net"])
+def test_a_listing_that_libraries_scan_judges_only_what_shows(node, monkeypatch, folder):
+    view, judged, hide_path = node.view(RAIL, node.netns_sysfs()), set(), Rules.hide_path
+    monkeypatch.setattr(Rules, "hide_path", lambda rules, o: judged.add(o.path) or hide_path(rules, o))
+    shown = view.children(f"sys/{folder}")
+    assert judged == {f"{folder}/{name}" for name in shown}
+    assert set(node.host.sys.names(folder)) - shown.keys()

@@ -77,6 +77,22 @@ class Rules:
             reason = self.scope.rebuilt.why_gone(origin.path)
         return Verdict(State.HIDDEN, reason) if reason else None
 
+    def hidden_by_name(self, folder: str, names: set[str]) -> set[str]:
+        """Some of the names in a folder that the other methods would hide, found with no look at each.
+
+        Most of a listing can be hidden, and a verdict on every name would take longer than all the rest.
+        """
+        scope = self.scope
+        if scope.rebuilt:  # which gives functions other addresses
+            return set()
+        if folder == "class/net" and self.netns_sysfs:
+            return names - scope.netdevs.keys() - set(self.netns_sysfs.names(folder))
+        if folder == "class/infiniband":
+            return names - scope.adapter_names
+        hidden = (names & scope.inventory.functions.keys()) - scope.shown - scope.stubs.keys()
+        wider = self.with_netns_functions if hidden else None
+        return hidden - wider.extra_functions if wider else hidden
+
     def hide_made_up(self, functions: Iterable[str], what: str) -> Verdict | None:
         """Judges a part of a rebuilt PCI tree by the functions that it is there for."""
         if any(self._shows(address) or address in self.scope.stubs for address in functions):

@@ -129,6 +129,7 @@ class View:
             return {}
         rules = Rules(self.host, self.scope, self.netns_sysfs)
         names = self._origins.names(path[4:]) if within(path, "sys") else set()
+        names -= rules.hidden_by_name(path[4:], names)
         names.update(posixpath.basename(p) for p in self._made if p and posixpath.dirname(p) == path)
         found: dict[str, Verdict | None] = {}
         for name in sorted(names):
