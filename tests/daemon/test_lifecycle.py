@@ -46,7 +46,7 @@ LATE = "container a: it got its view late, and may have seen the whole host; res
 
 
 class PlayedMounter:
-    """Answers each job at once, unless it is `stuck`. Then `awaited` tells when an answer is first missed."""
+    """Answers each job at once or, if it is `stuck`, at `go_on`. `awaited` tells that the worker waits."""
 
     def __init__(self):
         self.jobs, self.stuck, self.awaited = [], False, trio.Event()
@@ -55,13 +55,18 @@ class PlayedMounter:
     def job(self, job, pidfd):
         self.jobs.append(job)
         ours, theirs = Channel.pair()
+
+        def answer():
+            vars(ours).pop("pull", None)
+            if job.wants_sysfs:
+                theirs.send({"mount_points": []})
+            theirs.send({})
+
         with ours, theirs:
             if self.stuck:
-                ours.pull = self.awaited.set
+                ours.pull, self.go_on = self.awaited.set, answer
             else:
-                if job.wants_sysfs:
-                    theirs.send({"mount_points": []})
-                theirs.send({})
+                answer()
             yield ours
 
 
@@ -82,7 +87,7 @@ class Rig(ExitStack):
         self.views = Views(self.machine, self.filesystem, records, self.to_keeper, self.mounter, self.nursery)
         self.faults = Faults(str(self.folder), StateFiles())
         self.status = WorkerStatus(self.machine, self.policies, self.views, self.faults)
-        self.follower = follower = Follower(self.machine, self.views, -1, self.faults)
+        self.follower = follower = Follower(self.machine, self.views, subprocess.DEVNULL, self.faults)
         decider = Decider(self.machine, self.policies, follower.rescan)
         self.lifecycle = Lifecycle(decider, self.views, self.status, follower)
         self.views.restore(store, **options)
@@ -269,6 +274,18 @@ async def test_a_new_worker_goes_on_from_the_saved_phase(rig, changes, before, a
     rig.start_worker(rig.kept())
     await rig.views.apply_all()
     assert (rig.saved(), rig.status.problems()) == ({"a": after}, problems)
+
+
+async def test_a_device_event_during_a_first_mount_does_not_make_the_view_late(rig, monkeypatch):
+    monkeypatch.setattr("vsysfs.daemon.worker.lifecycle.namespace", lambda *_: "its own")
+    rig.mounter.stuck = True
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(rig.lifecycle.attach, rig.request(front_end=FrontEnd.NRI, rootfs="/"))
+        await rig.mounter.awaited.wait()
+        nursery.start_soon(rig.views.apply_all)
+        await wait_all_tasks_blocked()
+        rig.mounter.go_on()
+    assert (rig.saved(), rig.status.problems()) == ({"a": Phase.SERVING}, [])
 
 
 async def test_a_new_worker_mounts_nothing_again_but_a_new_daemon_does(rig):

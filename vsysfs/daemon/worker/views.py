@@ -375,6 +375,8 @@ class Views:
         # Its hook may yet ask again. If that gives up, the container starts with whatever had been mounted.
         if record.phase is Phase.STARTING and root_of(record.pid) in (None, record.first_root):
             return
+        async with attached.lock:  # if its front end is mounting it just now, it is not late
+            record = attached.record
         # With NRI, a runtime starts the container when the worker dies, however far that had got.
         late = record.phase in (Phase.STARTING, Phase.DECIDED) and attached.pidfd is not None
         try:
