@@ -8,6 +8,7 @@ import os
 import subprocess
 import threading
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 import pytest
 import trio
@@ -32,6 +33,7 @@ from vsysfs.fs.operations import Filesystem
 from vsysfs.host.files import open_host
 from vsysfs.oci.container import Container
 from vsysfs.policy.assignment import Assignment
+from vsysfs.view.verdict import FOLDER
 
 pytestmark = pytest.mark.usefixtures("mock_clock")
 
@@ -301,3 +303,18 @@ async def test_a_new_worker_mounts_nothing_again_but_a_new_daemon_does(rig):
     await rig.views.apply_all()
     assert [job.dead_folder for job in rig.mounter.jobs] == [folder]
     assert (rig.saved(), rig.status.problems()) == ({"a": Phase.SERVING}, [])
+
+
+@pytest.mark.parametrize("inherited", [True, False])
+async def test_an_inherited_cache_is_checked_at_once_and_a_new_one_soon(rig, nursery, mock_clock, inherited):
+    request = rig.request()
+    await rig.lifecycle.attach(request)
+    served = rig.views.by_pid[request.pid].served
+    gone = "sys/gone/too"  # its folder is not cached, so no notifier starts
+    served.inodes.remember(gone, FOLDER, stable=True)
+    nursery.start_soon(partial(rig.follower.run, inherited=inherited))
+    await wait_all_tasks_blocked()
+    assert (gone not in served) == inherited
+    mock_clock.jump(2)
+    await wait_all_tasks_blocked()
+    assert gone not in served

@@ -113,10 +113,18 @@ class Follower:
         served.renew()
         await self._invalidator.refresh([served], _cached)
 
-    async def run(self) -> None:
-        # An earlier worker may have died with invalidations to send, and events may have come since.
+    async def _suspect_after(self, seconds: float) -> None:
+        await trio.sleep(seconds)
         self.suspect_everything()
+
+    async def run(self, *, inherited: bool) -> None:
+        """Follow the host, and first check all that the kernel has cached.
+
+        If that is `inherited`, an earlier worker may have died with invalidations to send. If not, only the
+        events of the last moments were missed, and the check can wait until a new job has got under way.
+        """
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._suspect_after, 0 if inherited else _CHORE_SECONDS)
             if self._machine.host.live:
                 nursery.start_soon(self._listen)
             nursery.start_soon(self._do_chores)

@@ -169,7 +169,7 @@ class Worker:
         with trio.move_on_after(_CATCH_UP_SECONDS):
             for step in steps:
                 await step.wait()
-        self._run_part("following the host", self._follower.run)
+        self._run_part("following the host", partial(self._follower.run, inherited=self._go.answered))
 
     async def _mount_views(self) -> None:
         if self._settings.mode == "serve":
