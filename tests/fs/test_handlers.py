@@ -188,27 +188,6 @@ async def test_a_device_that_leaves_the_view_goes_stale_but_for_mount_points(wor
     assert (await worker.lookup(GPU)).st_ino == folder.st_ino
 
 
-async def test_a_listing_that_was_judged_ahead_is_the_same_and_goes_stale_too(worker, autojump_clock):
-    bus = "sys/bus/pci/devices"
-    await worker.served.judge_ahead()
-    assert f"{bus}/0000:03:00.0" in worker.served
-    assert (await worker.readdir(await worker.opendir(bus))).keys() - {".", ".."} == {
-        *worker.node.view(worker.keys).listing(bus)
-    }
-
-    worker.keys = "rdma: [mlx5_2]"
-    worker.served.renew()
-    await worker.served.drop_stale(lambda inode: True)
-    assert "0000:03:00.0" not in await worker.readdir(await worker.opendir(bus))
-
-
-async def test_a_view_that_has_closed_is_not_judged_ahead(worker, autojump_clock):
-    await worker.lookup(GPU)
-    worker.served.close()
-    await worker.served.judge_ahead()
-    assert "sys/bus/pci/devices/0000:03:00.0" not in worker.served
-
-
 async def test_a_slots_address_is_cached_until_it_is_found_to_differ(worker):
     address = "bus/pci/slots/1/address"
     opened = await worker.open(f"sys/{address}")

@@ -150,8 +150,7 @@ class Filesystem(pyfuse3.Operations):
             raise FUSEError(errno.EACCES)
         if len(name) > NAME_MAX:
             raise FUSEError(errno.ENAMETOOLONG)
-        path = join(parent.path, os.fsdecode(name))
-        inode = served.kept_inode(path) or served.remember(path, await served.verdict(path))
+        inode = await served.look_up(join(parent.path, os.fsdecode(name)))
         self._save(served)
         return _describe(served, inode)
 

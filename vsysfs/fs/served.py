@@ -4,7 +4,6 @@ import errno
 import os
 import posixpath
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -23,8 +22,6 @@ from vsysfs.view.view import View
 _MAX_ABSENT = 2048
 _FIRST_SWEEP = 20_000
 _BATCH = 64
-#: Long enough for the daemon to tell the runtime that the view is in place.
-_AHEAD_SECONDS = 0.005
 
 _T = TypeVar("_T")
 
@@ -56,10 +53,12 @@ class ServedView:
         self._journal, self._files = journal, files or StateFiles()
         self._make_view: Callable[[], View] | None = make_view
         self._mountpoints: set[str] = set()
+        #: What `judge_ahead` has judged, and no lookup has yet asked for.
+        self._judged: set[str] = set()
         self._sweep_at = _FIRST_SWEEP
 
     @property
-    def _closed(self) -> bool:
+    def closed(self) -> bool:
         return self._make_view is None
 
     @cached_property
@@ -111,14 +110,14 @@ class ServedView:
 
     async def drop_stale(self, suspect: Callable[[Inode], bool]) -> list[tuple[int | None, Inode]]:
         """Drops the suspects that are no longer true. Returns each with its folder's number, if cached."""
-        if self._closed:
+        if self.closed:
             return []
         table = self.inodes
         stale: list[tuple[int | None, Inode]] = []
         for count, inode in enumerate([inode for inode in table.by_number.values() if suspect(inode)]):
             if count % _BATCH == 0:
                 await trio.lowlevel.checkpoint()
-                if self._closed:
+                if self.closed:
                     return []
             kept = not inode.path or self.kept_inode(inode.path)
             if not kept and (await self.verdict(inode.path)).entry != inode.entry:
@@ -140,6 +139,14 @@ class ServedView:
     async def verdict(self, path: str) -> Verdict:
         return await self._ask(path, lambda view: view.verdict(path))
 
+    async def look_up(self, path: str) -> Inode | None:
+        """The inode of a path whose folder opens, as `remember` gives it."""
+        if path in self._judged:
+            self._judged.remove(path)
+            if path in self:  # or it has gone stale since
+                return self.inodes.by_path[path]
+        return self.kept_inode(path) or self.remember(path, await self.verdict(path))
+
     async def children(self, path: str) -> list[Inode]:
         """The inodes of all that shows in a folder."""
         inodes = []
@@ -148,13 +155,13 @@ class ServedView:
             inodes.append(self.remember(child, verdict) if verdict else self.inodes.by_path.get(child))
         return [inode for inode in inodes if inode]
 
-    async def judge_ahead(self) -> None:
-        """Do the work of the first listing of the PCI bus while the runtime is still starting the job."""
-        await trio.sleep(_AHEAD_SECONDS)
-        if self._closed:
-            return
-        with suppress(Exception):  # its first reader will meet the same, and have it logged
-            await self.children("sys/bus/pci/devices")
+    def judge_ahead(self, path: str) -> bool:
+        """Do now the work of a path's next lookup, if the kernel could cache it. Return whether it could."""
+        if path not in self._judged and not self.closed and not self.view.may_block(path):
+            verdict = self.view.verdict(path)
+            if verdict.stable and verdict.entry and (inode := self.remember(path, verdict)):
+                self._judged.add(inode.path)
+        return path in self._judged
 
     def close(self) -> None:
         self._make_view = None  # it leads back to us, and a cycle would wait for the collector

@@ -25,6 +25,7 @@ from vsysfs.daemon.worker.machine import Machine
 from vsysfs.daemon.worker.new_kinds import with_new_kinds
 from vsysfs.daemon.worker.podman_pause import end_pause_processes
 from vsysfs.daemon.worker.processes import find_process, pid_of, root_of, start_time
+from vsysfs.fs.ahead import judge_mount_points, judge_pci_bus
 from vsysfs.fs.netns import ReaderNetworks
 from vsysfs.fs.operations import SLOTS, Filesystem
 from vsysfs.fs.served import ServedView
@@ -322,16 +323,23 @@ class Views:
             first = record.phase is not Phase.SERVING
             if attached.pidfd is None or (not first and record.applied == checksum(self._plan(attached))):
                 return
+            will_scan = (
+                first and not record.dead_folder and (record.assignment.gpus or record.assignment.ports)
+            )
             wanted = MountJob(record.pid, rootfs, first, record.dead_folder)
             with nullcontext(ahead) if ahead and first else self._mounter.job(wanted, attached.pidfd) as job:
                 if first:
                     await self._take_sysfs(attached, job)
                 plan = self._plan(attached)
                 job.send({"plan": plan})
+                if first:
+                    judge_mount_points(attached.served, plan)
+                if will_scan and record.for_command:  # it starts at once, so use the mounter's time
+                    self._nursery.start_soon(judge_pci_bus, attached.served, plan)
                 await mounters_answer(job)
             self.update(attached, applied=checksum(plan), dead_folder=None, starting=False)
-            if first and not record.dead_folder and (record.assignment.gpus or record.assignment.ports):
-                self._nursery.start_soon(attached.served.judge_ahead)
+            if will_scan and not record.for_command:
+                self._nursery.start_soon(judge_pci_bus, attached.served, plan)
 
     async def _take_sysfs(self, attached: ContainerView, job: Channel) -> None:
         message, fds = await mounters_answer(job)
