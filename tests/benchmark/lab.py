@@ -110,11 +110,10 @@ class Lab(contextlib.ExitStack):
         binds = "".join(f"mount --bind {host}/sys/{name} /sys/{name}; " for name in _TOP_FOLDERS)
         return Probe(self.sandbox, ["unshare", "--mount", "sh", "-ec", f"{binds}exec {self.program}"])
 
-    def job(self, host):
+    def job(self, host, prefix=()):
         """A job under `vsysfs run`, with two GPUs and their adapters."""
-        return Probe(
-            self.sandbox, [*run_argv(self.sandbox, "gpus: [0, 1], rdma: nearest", host=host), self.program]
-        )
+        run = run_argv(self.sandbox, "gpus: [0, 1], rdma: nearest", host=host)
+        return Probe(self.sandbox, [*prefix, *run, self.program])
 
     def time_runc(self, hooks, devices):
         def edit(config):

@@ -93,14 +93,18 @@ def bypass(run):
         )
 
 
-def warm_and_cold(run, where, new_view, plain):
+def warm(run, where, view, plain, most=1.1):
+    for name, program in _programs().items():
+        yield _compare(run, f"`{name}`, {where}", most, view, plain, "run", 3, program)
+
+
+def _warm_and_cold(run, where, new_view, plain):
     def in_a_new_view(program):
         with new_view() as view:
             return view.ask("run", 1, program)
 
     with new_view() as view, plain:
-        for name, program in _programs().items():
-            yield _compare(run, f"`{name}`, {where}", 1.1, view, plain, "run", 3, program)
+        yield from warm(run, where, view, plain)
         for name, program in _programs().items():
             ours, theirs = partial(in_a_new_view, program), partial(plain.ask, "run", 1, program)
             yield ratio(f"`{name}`, {where}, cold", 2, run.rounds, ours, theirs)
@@ -109,8 +113,8 @@ def warm_and_cold(run, where, new_view, plain):
 def _two_gpus(run, node, name):
     node.make_nodes()
     lab, host = run.lab, node.host
-    yield from warm_and_cold(run, f"{name}, container", node.view, lab.plain(host))
-    yield from warm_and_cold(run, f"{name}, `run`", partial(lab.job, host), lab.plain_job(host))
+    yield from _warm_and_cold(run, f"{name}, container", node.view, lab.plain(host))
+    yield from _warm_and_cold(run, f"{name}, `run`", partial(lab.job, host), lab.plain_job(host))
 
 
 def programs(run):
@@ -124,8 +128,7 @@ def drives(run):
 
 def rails(run):
     with run.node.view_of_all_rails() as view, run.lab.plain(run.node.host) as plain:
-        for name, program in _programs().items():
-            yield _compare(run, f"`{name}`, all GPUs and rails", 1.15, view, plain, "run", 3, program)
+        yield from warm(run, "all GPUs and rails", view, plain, 1.15)
 
 
 def port(run):
