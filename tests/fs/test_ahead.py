@@ -78,6 +78,27 @@ async def test_what_was_judged_ahead_goes_stale_like_the_rest(worker):
     assert await error_of(worker.lookup(f"{GPU}/vendor")) == errno.ENOENT
 
 
+async def test_a_stale_file_that_is_first_looked_up_during_the_check_is_invalidated(worker, monkeypatch):
+    await judge_pci_bus(worker.served, PLAN)
+    worker.keys = "gpus: [1], peer_stubs: true"  # so the GPU's folder stays, with no `config`
+    worker.served.renew()
+    verdict, config = worker.served.verdict, f"{GPU}/config"
+
+    async def with_a_reader(path):
+        if path == config:
+            monkeypatch.setattr(worker.served, "verdict", later)
+        return await verdict(path)
+
+    async def later(path):
+        monkeypatch.undo()
+        await worker.lookup(config)
+        return await verdict(path)
+
+    monkeypatch.setattr(worker.served, "verdict", with_a_reader)
+    parents = {inode.path: parent for parent, inode in await worker.served.drop_stale(lambda inode: True)}
+    assert parents[config] == (await worker.lookup(GPU)).st_ino
+
+
 async def test_a_view_that_has_closed_is_not_judged_ahead(worker):
     await worker.lookup("sys")
     worker.served.close()

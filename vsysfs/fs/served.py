@@ -113,7 +113,7 @@ class ServedView:
         if self.closed:
             return []
         table = self.inodes
-        stale: list[tuple[int | None, Inode]] = []
+        untrue = []
         for count, inode in enumerate([inode for inode in table.by_number.values() if suspect(inode)]):
             if count % _BATCH == 0:
                 await trio.lowlevel.checkpoint()
@@ -121,9 +121,11 @@ class ServedView:
                     return []
             kept = not inode.path or self.kept_inode(inode.path)
             if not kept and (await self.verdict(inode.path)).entry != inode.entry:
-                parent = table.by_path.get(posixpath.dirname(inode.path))
-                stale.append((self.base | parent.number if parent and inode.stable else None, inode))
-        for _, inode in stale:
+                untrue.append(inode)
+        # Only now, because a reader may have been the first to look up a folder meanwhile.
+        parents = (table.by_path.get(posixpath.dirname(i.path)) if i.stable else None for i in untrue)
+        stale = [(self.base | p.number if p else None, i) for p, i in zip(parents, untrue, strict=True)]
+        for inode in untrue:
             table.drop(inode)
             self.verdicts.pop(inode.number, None)
         if self.overgrown:
