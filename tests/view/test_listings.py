@@ -1,5 +1,6 @@
 """Exact listings of views: on the host's network, with a container's own sysfs, and with masks."""
 
+import dataclasses
 import errno
 import stat
 
@@ -170,7 +171,11 @@ def test_a_stranger_that_takes_a_software_adapters_name_is_not_read(node):
     "keys", [RAIL, "rdma: [mlx5_3]", "gpus: [0], peer_stubs: true", "gpus: all, rdma: all"]
 )
 @pytest.mark.parametrize("interfaces", [None, {}, {"net1": VF, "ibp4s0": "devices/virtual"}])
-def test_a_listing_leaves_out_by_name_only_what_a_verdict_hides(node, monkeypatch, keys, interfaces):
+@pytest.mark.parametrize("live", [True, False])
+def test_a_listing_leaves_out_by_name_only_what_a_verdict_hides(node, monkeypatch, keys, interfaces, live):
+    (node.sys / "class/net/bonding_masters").write_text("\n")
+    (node.sys / "class/infiniband/scif0").symlink_to("../../devices/not/captured")
+    node.host = dataclasses.replace(node.host, folder=None if live else str(node.folder))
     view = node.view(keys, None if interfaces is None else node.netns_sysfs(**interfaces))
     quick = snapshot_of_view(view)
     monkeypatch.setattr(Rules, "hidden_by_name", lambda *_: set())

@@ -40,6 +40,7 @@ _POLICY_KEY = {
     Role.RDMA: "rdma",
     Role.RDMA_PART: "rdma",
 }
+_NO_INTERFACE = "bonding_masters"  # the one plain file in class/net
 _RDMA_CM = "devices/virtual/misc/rdma_cm"
 
 
@@ -86,9 +87,9 @@ class Rules:
         if scope.rebuilt:  # which gives functions other addresses
             return set()
         if folder == "class/net" and self.netns_sysfs:
-            return names - scope.netdevs.keys() - set(self.netns_sysfs.names(folder))
+            return names - scope.netdevs.keys() - {*self.netns_sysfs.names(folder), _NO_INTERFACE}
         if folder == "class/infiniband":
-            return names - scope.adapter_names
+            return (names & scope.layout.adapter_names) - scope.adapter_names
         hidden = (names & scope.inventory.functions.keys()) - scope.shown - scope.stubs.keys()
         wider = self.with_netns_functions if hidden else None
         return hidden - wider.extra_functions if wider else hidden
