@@ -58,8 +58,11 @@ class PlayedMounter:
         self.jobs.append(job)
         ours, theirs = Channel.pair()
 
-        def answer():
+        def answer(dies=False):
             vars(ours).pop("pull", None)
+            if dies:
+                theirs.close()
+                return
             if job.wants_sysfs:
                 theirs.send({"mount_points": []})
             theirs.send({})
@@ -278,7 +281,8 @@ async def test_a_new_worker_goes_on_from_the_saved_phase(rig, changes, before, a
     assert (rig.saved(), rig.status.problems()) == ({"a": after}, problems)
 
 
-async def test_a_device_event_during_a_first_mount_does_not_make_the_view_late(rig, monkeypatch):
+@pytest.mark.parametrize("mounter_dies", [False, True])
+async def test_a_device_event_during_a_first_mount_does_not_make_it_late(rig, monkeypatch, mounter_dies):
     monkeypatch.setattr("vsysfs.daemon.worker.lifecycle.namespace", lambda *_: "its own")
     rig.mounter.stuck = True
     async with trio.open_nursery() as nursery:
@@ -286,7 +290,8 @@ async def test_a_device_event_during_a_first_mount_does_not_make_the_view_late(r
         await rig.mounter.awaited.wait()
         nursery.start_soon(rig.views.apply_all)
         await wait_all_tasks_blocked()
-        rig.mounter.go_on()
+        rig.mounter.stuck = False
+        rig.mounter.go_on(dies=mounter_dies)
     assert (rig.saved(), rig.status.problems()) == ({"a": Phase.SERVING}, [])
 
 
@@ -312,9 +317,22 @@ async def test_an_inherited_cache_is_checked_at_once_and_a_new_one_soon(rig, nur
     served = rig.views.by_pid[request.pid].served
     gone = "sys/gone/too"  # its folder is not cached, so no notifier starts
     served.inodes.remember(gone, FOLDER, stable=True)
-    nursery.start_soon(partial(rig.follower.run, inherited=inherited))
+
+    async def follow():
+        with first_run:
+            await rig.follower.run(inherited=inherited)
+
+    first_run = trio.CancelScope()
+    nursery.start_soon(follow)
     await wait_all_tasks_blocked()
     assert (gone not in served) == inherited
     mock_clock.jump(2)
+    await wait_all_tasks_blocked()
+    assert gone not in served
+
+    first_run.cancel()  # as when it fails, and the events that it had taken are lost
+    await wait_all_tasks_blocked()
+    served.inodes.remember(gone, FOLDER, stable=True)
+    nursery.start_soon(partial(rig.follower.run, inherited=inherited))
     await wait_all_tasks_blocked()
     assert gone not in served

@@ -79,6 +79,7 @@ class Follower:
         self._unfinished: list[Event] = []
         self._changed = False
         self._rescanned = False
+        self._has_run = False
         self._nvidia_names = nvidia_names()
         self._overgrown: set[ServedView] = set()
         self._wake = trio.Event()
@@ -123,8 +124,9 @@ class Follower:
         If that is `inherited`, an earlier worker may have died with invalidations to send. If not, only the
         events of the last moments were missed, and the check can wait until a new job has got under way.
         """
+        urgent, self._has_run = inherited or self._has_run, True  # a run that failed has lost its events
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._suspect_after, 0 if inherited else _CHORE_SECONDS)
+            nursery.start_soon(self._suspect_after, 0 if urgent else _CHORE_SECONDS)
             if self._machine.host.live:
                 nursery.start_soon(self._listen)
             nursery.start_soon(self._do_chores)

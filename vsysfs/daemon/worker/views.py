@@ -310,36 +310,34 @@ class Views:
 
     async def apply(self, attached: ContainerView, rootfs: str = "/", ahead: Channel | None = None) -> None:
         """Brings the container's mounts into line with its view, if they are not. Raises Failure."""
-        try:
-            await self._apply(attached, rootfs, ahead)
-        except (MounterGone, ConnectionError):
-            await self._apply(attached, rootfs, None)
+        async with attached.lock:
+            try:
+                await self._apply(attached, rootfs, ahead)
+            except (MounterGone, ConnectionError):
+                await self._apply(attached, rootfs, None)
 
     async def _apply(self, attached: ContainerView, rootfs: str, ahead: Channel | None) -> None:
-        async with attached.lock:
-            record = attached.record
-            if self.is_detached(attached):
-                return
-            first = record.phase is not Phase.SERVING
-            if attached.pidfd is None or (not first and record.applied == checksum(self._plan(attached))):
-                return
-            will_scan = (
-                first and not record.dead_folder and (record.assignment.gpus or record.assignment.ports)
-            )
-            wanted = MountJob(record.pid, rootfs, first, record.dead_folder)
-            with nullcontext(ahead) if ahead and first else self._mounter.job(wanted, attached.pidfd) as job:
-                if first:
-                    await self._take_sysfs(attached, job)
-                plan = self._plan(attached)
-                job.send({"plan": plan})
-                if first:
-                    judge_mount_points(attached.served, plan)
-                if will_scan and record.for_command:  # it starts at once, so use the mounter's time
-                    self._nursery.start_soon(judge_pci_bus, attached.served, plan)
-                await mounters_answer(job)
-            self.update(attached, applied=checksum(plan), dead_folder=None, starting=False)
-            if will_scan and not record.for_command:
+        record = attached.record
+        if self.is_detached(attached):
+            return
+        first = record.phase is not Phase.SERVING
+        if attached.pidfd is None or (not first and record.applied == checksum(self._plan(attached))):
+            return
+        will_scan = first and not record.dead_folder and (record.assignment.gpus or record.assignment.ports)
+        wanted = MountJob(record.pid, rootfs, first, record.dead_folder)
+        with nullcontext(ahead) if ahead and first else self._mounter.job(wanted, attached.pidfd) as job:
+            if first:
+                await self._take_sysfs(attached, job)
+            plan = self._plan(attached)
+            job.send({"plan": plan})
+            if first:
+                judge_mount_points(attached.served, plan)
+            if will_scan and record.for_command:  # it starts at once, so use the mounter's time
                 self._nursery.start_soon(judge_pci_bus, attached.served, plan)
+            await mounters_answer(job)
+        self.update(attached, applied=checksum(plan), dead_folder=None, starting=False)
+        if will_scan and not record.for_command:
+            self._nursery.start_soon(judge_pci_bus, attached.served, plan)
 
     async def _take_sysfs(self, attached: ContainerView, job: Channel) -> None:
         message, fds = await mounters_answer(job)
