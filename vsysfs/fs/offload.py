@@ -3,7 +3,7 @@
 import errno
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import outcome
@@ -19,52 +19,74 @@ _MAX_WAITING = 1024
 
 
 class Offloader:
-    """One for each view. A stuck attribute holds one thread, however many readers it has."""
+    """One for each view. A stuck attribute holds one thread, however many readers it has.
+
+    A read that ends wakes only the next reader. To wake a thousand each time would starve other requests.
+    """
 
     def __init__(self) -> None:
-        self._running: set[str] = set()
+        #: For each key that is being read, the turn that its other readers wait for.
+        self._turns: dict[str, trio.Semaphore] = {}
+        self._threads = trio.Semaphore(_MAX_THREADS)
         self._waiting = 0
-        self._finished = trio.Event()
 
     async def run(self, key: str, work: Callable[[], _T]) -> _T:
         """Raises OSError: the work's own, EAGAIN if too many wait, or ETIMEDOUT."""
         deadline = trio.current_time() + _DEADLINE
-        await self._until(lambda: key not in self._running and len(self._running) < _MAX_THREADS, deadline)
+        await self._take(self._turns.setdefault(key, trio.Semaphore(1)), deadline)
+        try:
+            await self._take(self._threads, deadline)
+        except BaseException:
+            self._pass_turn(key)
+            raise
         results: list[outcome.Outcome[_T]] = []
-        done, claim = threading.Lock(), threading.Lock()
+        done, claim, finished = threading.Lock(), threading.Lock(), trio.Event()
         done.acquire()
         token = trio.lowlevel.current_trio_token()
+
+        def finish() -> None:
+            self._threads.release()
+            self._pass_turn(key)
+            finished.set()
 
         def deliver(result: outcome.Outcome[_T]) -> None:
             results.append(result)
             if claim.acquire(blocking=False):
                 done.release()
             else:  # the loop has stopped waiting
-                token.run_sync_soon(self._finish, key)
+                token.run_sync_soon(finish)
 
         try:
             trio.lowlevel.start_thread_soon(work, deliver)
         except RuntimeError:  # no thread is to be had: the job is at its limit of processes
+            finish()
             return work()
         if not done.acquire(timeout=_BRIEF) and claim.acquire(blocking=False):
-            self._running.add(key)
-            await self._until(lambda: bool(results), deadline)
+            await _wait(finished.wait, deadline)
+        else:
+            finish()
         return results[0].unwrap()
 
-    def _finish(self, key: str) -> None:
-        self._running.remove(key)
-        self._finished.set()
-        self._finished = trio.Event()
+    async def _take(self, semaphore: trio.Semaphore, deadline: float) -> None:
+        if semaphore.value:
+            semaphore.acquire_nowait()
+            return
+        if self._waiting >= _MAX_WAITING:
+            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+        self._waiting += 1
+        try:
+            await _wait(semaphore.acquire, deadline)
+        finally:
+            self._waiting -= 1
 
-    async def _until(self, condition: Callable[[], bool], deadline: float) -> None:
-        while not condition():
-            if self._waiting >= _MAX_WAITING:
-                raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
-            self._waiting += 1
-            try:
-                with trio.move_on_at(deadline) as scope:
-                    await self._finished.wait()
-            finally:
-                self._waiting -= 1
-            if scope.cancelled_caught:
-                raise OSError(errno.ETIMEDOUT, os.strerror(errno.ETIMEDOUT))
+    def _pass_turn(self, key: str) -> None:
+        self._turns[key].release()
+        if self._turns[key].value:  # nobody waited for it
+            del self._turns[key]
+
+
+async def _wait(wait: Callable[[], Awaitable[None]], deadline: float) -> None:
+    with trio.move_on_at(deadline):
+        await wait()
+        return
+    raise OSError(errno.ETIMEDOUT, os.strerror(errno.ETIMEDOUT))
