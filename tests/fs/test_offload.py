@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import time
 
 import pytest
 import trio
@@ -37,7 +38,9 @@ class Driver:
 
     async def drain(self):
         self.answer.set()
+        deadline = time.monotonic() + 30
         while len(self.ended) < self._readers:
+            assert time.monotonic() < deadline, "a reader never got its turn"
             await trio.testing.wait_all_tasks_blocked(0.01)
 
 
@@ -86,7 +89,22 @@ async def test_a_view_has_only_so_many_threads_and_waiting_readers(driver, monke
     assert driver.ended == {19: errno.EAGAIN}
     await driver.drain()
     assert sorted(driver.began) == list(range(19))
-    assert await driver.offloader.run("19", lambda: "value") == "value"
+
+    driver.answer.clear()
+    await driver.add_readers(map(str, range(20)))
+    assert driver.ended.keys() - range(20) == {39}
+    await driver.drain()
+    assert not driver.offloader._turns
+
+
+async def test_a_reader_that_is_cancelled_as_it_waits_for_a_thread_passes_its_turn_on(driver):
+    await driver.add_readers(map(str, range(16)))
+    with trio.move_on_after(0.01) as waiting:
+        await driver.offloader.run("next", str)
+    assert waiting.cancelled_caught
+    await driver.add_readers(["next"])
+    await driver.drain()
+    assert driver.ended[16] == "value"
 
 
 async def test_readers_give_up_at_the_deadline_and_leave_their_turns_to_later_ones(driver, mock_clock):
@@ -100,9 +118,10 @@ async def test_readers_give_up_at_the_deadline_and_leave_their_turns_to_later_on
     assert list(driver.ended.values())[len(keys) :] == ["value"] * len(keys)
 
 
-async def test_with_no_thread_to_be_had_each_read_is_done_in_place(monkeypatch):
+@pytest.mark.parametrize("error", [RuntimeError, MemoryError])
+async def test_with_no_thread_to_be_had_each_read_is_done_in_place(monkeypatch, error):
     def refuse(work, deliver):
-        raise RuntimeError("can't start new thread")
+        raise error
 
     monkeypatch.setattr(trio.lowlevel, "start_thread_soon", refuse)
     offloader = offload.Offloader()

@@ -58,7 +58,7 @@ class Offloader:
 
         try:
             trio.lowlevel.start_thread_soon(work, deliver)
-        except RuntimeError:  # no thread is to be had: the job is at its limit of processes
+        except (RuntimeError, MemoryError):  # no thread is to be had: the job is at one of its limits
             finish()
             return work()
         if not done.acquire(timeout=_BRIEF) and claim.acquire(blocking=False):
