@@ -27,7 +27,7 @@ from vsysfs.daemon.worker.processes import start_time
 from vsysfs.daemon.worker.requests import Control
 from vsysfs.daemon.worker.views import FrontEnd
 from vsysfs.policy.assignment import Assignment
-from vsysfs.policy.slurm_step import Report, task_variables
+from vsysfs.policy.selection.slurm_step import Report, task_variables
 
 
 @pytest.fixture
@@ -167,7 +167,7 @@ async def test_an_audit_stops_no_pod_whatever_fails_and_gives_it_no_view_later(r
     rig.policies = Policies(str(rig.folder / "policy.yaml"), str(rig.folder))
     rig.policies.resume()
     if fault == "no parser":
-        monkeypatch.setitem(sys.modules, "vsysfs.policy.load", None)
+        monkeypatch.setitem(sys.modules, "vsysfs.policy.file.load", None)
     await rig.policies.prepare()
     rig.start_worker({})
     pid = rig.request().pid

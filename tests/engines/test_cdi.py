@@ -13,7 +13,7 @@ from tests.support.hosts import with_devices
 from tests.support.sandbox import VSYSFS
 from vsysfs.engines.cdi import make_spec, spec_text, specs_on_disk, why_stale
 from vsysfs.host.load import loaded_host
-from vsysfs.policy.load import load_policy, parse_policy
+from vsysfs.policy.file.load import load_policy, parse_policy
 
 SAMPLE = Path(__file__).parents[2] / "policies/cdi.yaml"
 

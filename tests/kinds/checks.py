@@ -7,7 +7,7 @@ from vsysfs.host.capture.identifiers import anonymize
 from vsysfs.host.capture.output import write_archive
 from vsysfs.host.load import loaded_host
 from vsysfs.host.scan import scan
-from vsysfs.policy.grants import nodes_of
+from vsysfs.policy.selection.grants import nodes_of
 from vsysfs.report.devices import held_devices
 from vsysfs.report.variables import variables_for
 from vsysfs.view.view import View

@@ -22,8 +22,8 @@ from vsysfs.host.scan import scan
 from vsysfs.host.sim import description as d
 from vsysfs.host.sim.named import NAMED
 from vsysfs.host.tree import Host, Tree
-from vsysfs.policy.grants import nodes_of
-from vsysfs.policy.renumber import renumbered
+from vsysfs.policy.selection.grants import nodes_of
+from vsysfs.policy.selection.renumber import renumbered
 
 ROCR = "ROCR_VISIBLE_DEVICES"
 NEAREST = one_view("rdma: nearest")

@@ -6,7 +6,7 @@ from tests.kinds.checks import check_views, rdevs, variables, view_of
 from tests.support.mounted import run_argv
 from tests.support.policies import one_view
 from vsysfs.host.sim import description as d
-from vsysfs.policy.grants import nodes_of
+from vsysfs.policy.selection.grants import nodes_of
 
 #: The driver numbers them against PCI order: GPU 0 is beside cxi1.
 ROOTS = (d.Root(0x10, (d.Cassini(), d.AmdGpu())), d.Root(0x50, (d.Cassini(), d.AmdGpu()), numa=1))

@@ -12,8 +12,8 @@ from tests.kubernetes.chart import CHART, chart_tool
 from tests.kubernetes.examples import objects
 from tests.support.needs import topologies_dir
 from vsysfs.oci.container import Container
-from vsysfs.policy.load import load_policy
-from vsysfs.policy.matching import first_match
+from vsysfs.policy.file.load import load_policy
+from vsysfs.policy.selection.matching import first_match
 
 SAMPLES = sorted(Path(__file__).parents[2].glob("policies/*.yaml"))
 EVERYTHING = "--set=podMonitor.enabled=true,alerts.enabled=true,audit=true"

@@ -13,8 +13,8 @@ from vsysfs.host.scan import scan
 from vsysfs.host.sim import description as d
 from vsysfs.host.sim.builder import build
 from vsysfs.oci.container import Container
-from vsysfs.policy.decide import assign_container
-from vsysfs.policy.model import Policy
+from vsysfs.policy.file.model import Policy
+from vsysfs.policy.selection.decide import assign_container
 from vsysfs.view.view import View
 
 

@@ -21,7 +21,7 @@ from tests.support.mounted import on_host, run_argv
 from tests.support.oci import Runtime
 from tests.support.policies import Machine
 from tests.support.sandbox import Sandbox
-from vsysfs.policy.grants import nodes_of
+from vsysfs.policy.selection.grants import nodes_of
 
 RANKS = Path(__file__).with_name("ranks.py")
 VARIABLES = {

@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.policies import parse
 from vsysfs.base.errors import BadInput
-from vsysfs.policy.decide import Skipped, assign_view
-from vsysfs.policy.locate import path_of_device
-from vsysfs.policy.matching import shadowed_by
+from vsysfs.policy.selection.decide import Skipped, assign_view
+from vsysfs.policy.selection.locate import path_of_device
+from vsysfs.policy.selection.matching import shadowed_by
 from vsysfs.report.explain import Step, walk
 from vsysfs.view.view import View
 

@@ -10,9 +10,9 @@ from tests.support.policies import mlx5, one_view, parse
 from vsysfs.base.errors import Failure
 from vsysfs.host.sim import description as d
 from vsysfs.oci.container import Container
-from vsysfs.policy.decide import Skipped, assign_limit, grant_for
-from vsysfs.policy.grants import nodes_of
-from vsysfs.policy.model import Policy
+from vsysfs.policy.file.model import Policy
+from vsysfs.policy.selection.decide import Skipped, assign_limit, grant_for
+from vsysfs.policy.selection.grants import nodes_of
 
 RAILS = mlx5(*range(8))
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.policies import one_view, parse
 from vsysfs.base.errors import BadInput
-from vsysfs.policy.load import load_policy, parse_policy
+from vsysfs.policy.file.load import load_policy, parse_policy
 
 MIB = 1024 * 1024
 CLEAN = """\

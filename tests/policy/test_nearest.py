@@ -9,7 +9,7 @@ import pytest
 from tests.support.hosts import with_devices
 from tests.support.policies import Machine, mlx5, one_view
 from vsysfs.host.sim import description as d
-from vsysfs.policy.distance import Distance, distance
+from vsysfs.policy.topology.distance import Distance, distance
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.policies import one_view
 from vsysfs.host.sim import description as d
-from vsysfs.policy.renumber import renumbered
+from vsysfs.policy.selection.renumber import renumbered
 
 CUDA, NVIDIA = "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"
 

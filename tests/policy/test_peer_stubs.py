@@ -9,8 +9,8 @@ from tests.support.policies import Machine, parse
 from vsysfs.base.errors import BadInput
 from vsysfs.host.pci import AMD
 from vsysfs.host.sim import description as d
-from vsysfs.policy.decide import assign_limit
-from vsysfs.policy.model import Policy
+from vsysfs.policy.file.model import Policy
+from vsysfs.policy.selection.decide import assign_limit
 from vsysfs.view.view import View
 
 

@@ -10,9 +10,9 @@ from tests.support.policies import mlx5, one_view, parse
 from vsysfs.base.errors import BadInput
 from vsysfs.engines.cdi import make_spec
 from vsysfs.host.sim import description as d
-from vsysfs.policy.decide import assign_view
-from vsysfs.policy.matching import shadowed_by
-from vsysfs.policy.rails import Rails
+from vsysfs.policy.selection.decide import assign_view
+from vsysfs.policy.selection.matching import shadowed_by
+from vsysfs.policy.selection.rails import Rails
 
 BLUEFIELD, CONNECTX_6 = 0xA2DC, 0x101F
 GPU = d.Gpu()

@@ -15,9 +15,9 @@ from vsysfs.host.scan import scan
 from vsysfs.host.sim import description as d
 from vsysfs.host.sim.named import NAMED
 from vsysfs.policy.assignment import Assignment
-from vsysfs.policy.distance import distance
-from vsysfs.policy.pci_tree import Link
-from vsysfs.policy.topology import cut, load_topology
+from vsysfs.policy.topology.distance import distance
+from vsysfs.policy.topology.pci_tree import Link
+from vsysfs.policy.topology.topology_file import cut, load_topology
 
 KEYS = "gpus: [0], rebuild_pci: true"
 

@@ -9,10 +9,10 @@ from ruamel.yaml import YAML
 
 from tests.support.policies import mlx5, one_view, parse
 from vsysfs.base.errors import BadInput
-from vsysfs.policy import model
-from vsysfs.policy.decide import Skipped, assign_limit, assign_view
-from vsysfs.policy.load import load_policy
-from vsysfs.policy.schema import json_schema
+from vsysfs.policy.file import model
+from vsysfs.policy.file.load import load_policy
+from vsysfs.policy.file.schema import json_schema
+from vsysfs.policy.selection.decide import Skipped, assign_limit, assign_view
 
 ROOT = Path(__file__).parents[2]
 MANUAL = (ROOT / "docs/policy.md").read_text()

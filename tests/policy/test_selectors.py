@@ -5,9 +5,9 @@ import pytest
 from tests.support.policies import mlx5, one_view, parse
 from vsysfs.base.errors import BadInput
 from vsysfs.host.sim import description as d
-from vsysfs.policy.decide import assign_limit, assign_view, why_empty
-from vsysfs.policy.grants import nodes_of
-from vsysfs.policy.model import Policy
+from vsysfs.policy.file.model import Policy
+from vsysfs.policy.selection.decide import assign_limit, assign_view, why_empty
+from vsysfs.policy.selection.grants import nodes_of
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,9 @@ from vsysfs.engines.slurm import SOURCE
 from vsysfs.host.load import loaded_host
 from vsysfs.oci.hook_entry import UDEV_VARIABLE
 from vsysfs.policy.assignment import Assignment
-from vsysfs.policy.matching import shadowed_by
-from vsysfs.policy.renumber import _VENDORS
-from vsysfs.policy.slurm_step import VALUE_BYTES, Report, grant_of, needs_no_tasks, task_variables
+from vsysfs.policy.selection.matching import shadowed_by
+from vsysfs.policy.selection.renumber import _VENDORS
+from vsysfs.policy.selection.slurm_step import VALUE_BYTES, Report, grant_of, needs_no_tasks, task_variables
 
 
 @pytest.fixture(scope="module")

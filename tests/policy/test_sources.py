@@ -10,7 +10,7 @@ import pytest
 from tests.support.needs import need_root, need_tool
 from tests.support.policies import mlx5, one_view
 from vsysfs.host.sim import description as d
-from vsysfs.policy import access, renumber
+from vsysfs.policy.selection import access, renumber
 
 NHD = "sigproc.viasat.io/nhd_gpu_devices."
 OPEN_MPI = "OMPI_MCA_btl_openib_if_include"

@@ -8,10 +8,10 @@ from tests.support.needs import topologies_dir
 from tests.support.policies import mlx5
 from vsysfs.base.errors import BadInput
 from vsysfs.host.sim.named import NAMED
-from vsysfs.policy.decide import assign_view
-from vsysfs.policy.distance import distance
-from vsysfs.policy.load import load_policy
-from vsysfs.policy.topology import cut, load_topology
+from vsysfs.policy.file.load import load_policy
+from vsysfs.policy.selection.decide import assign_view
+from vsysfs.policy.topology.distance import distance
+from vsysfs.policy.topology.topology_file import cut, load_topology
 
 # It contradicts the simulated H100's own tree, where GPU 0 (0f) is beside mlx5_0 (0c).
 REWIRED = """\

@@ -7,8 +7,8 @@ from pathlib import Path
 from vsysfs.host.inventory import Inventory
 from vsysfs.host.tree import Host
 from vsysfs.oci.container import Container
-from vsysfs.policy.decide import assign_container, assign_view
-from vsysfs.policy.load import parse_policy
+from vsysfs.policy.file.load import parse_policy
+from vsysfs.policy.selection.decide import assign_container, assign_view
 
 
 def parse(text):

@@ -12,7 +12,7 @@ from vsysfs.host.inventory import Gpu, Node, Role
 from vsysfs.host.kind import Kind
 from vsysfs.host.sim import description as d
 from vsysfs.host.sim.builder import build
-from vsysfs.policy.grants import granted_by, nodes_of
+from vsysfs.policy.selection.grants import granted_by, nodes_of
 from vsysfs.view.plan import Planner
 from vsysfs.view.view import View
 

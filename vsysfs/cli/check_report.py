@@ -8,7 +8,7 @@ from vsysfs.cli.draw.model import Drawing
 from vsysfs.cli.output import Screen, print_json, styled
 from vsysfs.host.inventory import Port
 from vsysfs.policy.assignment import reason_key
-from vsysfs.policy.wording import counted
+from vsysfs.policy.file.wording import counted
 from vsysfs.report.check import Checked
 from vsysfs.report.devices import fabric_of, id_of, is_bare, name_of
 from vsysfs.report.host_data import host_data

@@ -16,9 +16,9 @@ from vsysfs.host.load import prepare_host
 from vsysfs.host.modprobe import make_nvidia_nodes
 from vsysfs.host.scan import scan
 from vsysfs.oci.hook_entry import UDEV_VARIABLE
-from vsysfs.policy.decide import assign_view, changes_nothing, why_empty
-from vsysfs.policy.load import load_policy
-from vsysfs.policy.renumber import renumbered
+from vsysfs.policy.file.load import load_policy
+from vsysfs.policy.selection.decide import assign_view, changes_nothing, why_empty
+from vsysfs.policy.selection.renumber import renumbered
 from vsysfs.policy.summary import as_text, summarize
 
 

@@ -13,10 +13,10 @@ from vsysfs.engines.wiring import UDEV_SETTING, missing_program
 from vsysfs.host.inventory import Inventory, Node
 from vsysfs.host.tree import Host
 from vsysfs.oci.hook_entry import hook_entry
-from vsysfs.policy.decide import assign_view
-from vsysfs.policy.grants import nodes_of
-from vsysfs.policy.matching import is_for_this_node
-from vsysfs.policy.model import Policy
+from vsysfs.policy.file.model import Policy
+from vsysfs.policy.selection.decide import assign_view
+from vsysfs.policy.selection.grants import nodes_of
+from vsysfs.policy.selection.matching import is_for_this_node
 
 KIND = "vsysfs.io/view"
 

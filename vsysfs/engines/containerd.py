@@ -12,8 +12,8 @@ from vsysfs.engines import formats
 from vsysfs.engines.formats import ConfigFile, Table, edit_toml, read_json, read_toml, write_json
 from vsysfs.engines.wiring import STAGE, UDEV_SETTING, Hook, Setup
 from vsysfs.oci.hook_entry import is_ours
-from vsysfs.policy.model import Policy
-from vsysfs.policy.sources import SOURCES
+from vsysfs.policy.file.model import Policy
+from vsysfs.policy.selection.sources import SOURCES
 
 CONFIG = "/etc/containerd/config.toml"
 OWN_SPEC = "/etc/containerd/vsysfs-base.json"

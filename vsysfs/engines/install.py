@@ -15,7 +15,7 @@ from vsysfs.engines.record import InstalledPart, read_record, write_record
 from vsysfs.engines.service import UNIT, Systemd
 from vsysfs.engines.supported import ENGINES, module_of
 from vsysfs.engines.wiring import Setup
-from vsysfs.policy.load import load_policy
+from vsysfs.policy.file.load import load_policy
 
 #: The daemon's unit is wired like an engine, and recorded beside them under its module's name.
 _SERVICE = "service"

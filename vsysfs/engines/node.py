@@ -15,7 +15,7 @@ from vsysfs.base.errors import Failure, describe
 from vsysfs.engines import containerd
 from vsysfs.engines.files import Files
 from vsysfs.engines.wiring import Setup
-from vsysfs.policy.load import load_policy
+from vsysfs.policy.file.load import load_policy
 
 
 def main(on_error: str, policy: str | None = None) -> None:

@@ -1,7 +1,7 @@
 """What `install` warns of in a policy that is valid, but will not do what its author expects."""
 
-from vsysfs.policy.model import Policy
-from vsysfs.policy.wording import quoted
+from vsysfs.policy.file.model import Policy
+from vsysfs.policy.file.wording import quoted
 
 _WITH_PODS = ("containerd", "crio", "usernetes")
 

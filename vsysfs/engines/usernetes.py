@@ -19,8 +19,8 @@ from vsysfs.base.runtime_dir import SYSTEM
 from vsysfs.engines.formats import ConfigFile, text_of
 from vsysfs.engines.service import UNIT, command_line, serve_command, unit_text
 from vsysfs.engines.wiring import HEADER, Setup
-from vsysfs.policy.model import Policy
-from vsysfs.policy.sources import SOURCES
+from vsysfs.policy.file.model import Policy
+from vsysfs.policy.selection.sources import SOURCES
 
 FOLDER = "/vsysfs.d"
 RECORD = f"{FOLDER}/installed.json"

@@ -8,7 +8,7 @@ from typing import Any
 from vsysfs.base.runtime_dir import SYSTEM
 from vsysfs.engines.files import Change, Files
 from vsysfs.oci.hook_entry import UDEV_VARIABLE, hook_entry
-from vsysfs.policy.model import Policy
+from vsysfs.policy.file.model import Policy
 
 #: No engine needs `poststop`, which would cost a start of Python: the daemon sees a container exit.
 STAGE = "createRuntime"

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from vsysfs.host.inventory import BARE, Adapter, Device, Gpu, Group, Inventory, Node, PortId
 from vsysfs.host.kinds.imex import channels_beyond_dev
-from vsysfs.policy.pci_tree import RebuiltTree
+from vsysfs.policy.topology.pci_tree import RebuiltTree
 
 Peermem = Literal["auto", "always", "never"]
 #: The key of `Assignment.reasons` under which a warning is kept.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vsysfs.base.errors import BadInput, describe
-from vsysfs.policy.model import Policy
+from vsysfs.policy.file.model import Policy
 from vsysfs.report.device_warnings import device_warnings
 from vsysfs.report.preview import PolicyWarning, Preview, preview_views
 from vsysfs.report.rule_warnings import rule_warnings

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from vsysfs.host.inventory import Port, Use
-from vsysfs.policy.distance import NEAR, Distance
-from vsysfs.policy.model import Filter
-from vsysfs.policy.reasons import rule_text
+from vsysfs.policy.file.model import Filter
+from vsysfs.policy.selection.reasons import rule_text
+from vsysfs.policy.topology.distance import NEAR, Distance
 from vsysfs.report.devices import (
     Listed,
     carries_data,

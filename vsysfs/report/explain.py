@@ -10,7 +10,7 @@ from vsysfs.base.control import request
 from vsysfs.base.errors import BadInput
 from vsysfs.base.protocol import Explain, Locate
 from vsysfs.host.pci import address_above
-from vsysfs.policy.locate import path_of_device
+from vsysfs.policy.selection.locate import path_of_device
 from vsysfs.report.survey import surveyed
 from vsysfs.view.view import View
 

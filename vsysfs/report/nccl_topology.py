@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vsysfs.base.errors import BadInput
 from vsysfs.host.inventory import Gpu, Port
-from vsysfs.policy.topology import cut, load_topology
+from vsysfs.policy.topology.topology_file import cut, load_topology
 from vsysfs.report.devices import place_of
 from vsysfs.report.survey import chosen_view
 

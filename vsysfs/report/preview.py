@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from vsysfs.base.errors import BadInput
 from vsysfs.host.inventory import Port
 from vsysfs.policy.assignment import Assignment
-from vsysfs.policy.matching import is_for_this_node
-from vsysfs.policy.model import Filter, ViewRule
-from vsysfs.policy.reasons import rule_text
-from vsysfs.policy.sources import SOURCES
+from vsysfs.policy.file.model import Filter, ViewRule
+from vsysfs.policy.selection.matching import is_for_this_node
+from vsysfs.policy.selection.reasons import rule_text
+from vsysfs.policy.selection.sources import SOURCES
 from vsysfs.report.devices import Listed
 from vsysfs.report.survey import Survey
 

@@ -8,12 +8,12 @@ from typing import TypeVar, get_args
 
 from vsysfs.host.inventory import Gpu, Group, Inventory, Port
 from vsysfs.policy.assignment import Assignment
-from vsysfs.policy.devices import gpus_named, ports_named
-from vsysfs.policy.matching import shadowed_by
-from vsysfs.policy.model import Limit, Match, RdmaFilter, Selection, ViewRule
-from vsysfs.policy.seats import Part
-from vsysfs.policy.values import as_address
-from vsysfs.policy.wording import listed, quoted
+from vsysfs.policy.file.model import Limit, Match, RdmaFilter, Selection, ViewRule
+from vsysfs.policy.file.values import as_address
+from vsysfs.policy.file.wording import listed, quoted
+from vsysfs.policy.selection.devices import gpus_named, ports_named
+from vsysfs.policy.selection.matching import shadowed_by
+from vsysfs.policy.topology.seats import Part
 from vsysfs.report.devices import is_bare, name_of, names_in, place_of
 from vsysfs.report.preview import PolicyWarning
 from vsysfs.report.survey import Survey

@@ -12,11 +12,11 @@ from vsysfs.host.load import loaded_host
 from vsysfs.host.scan import scan
 from vsysfs.host.tree import Host
 from vsysfs.policy.assignment import Assignment
-from vsysfs.policy.decide import assign_limit, assign_view
-from vsysfs.policy.distance import Distance, distance
-from vsysfs.policy.load import load_policy
-from vsysfs.policy.model import Policy
-from vsysfs.policy.selectors import NoneOnHost
+from vsysfs.policy.file.load import load_policy
+from vsysfs.policy.file.model import Policy
+from vsysfs.policy.selection.decide import assign_limit, assign_view
+from vsysfs.policy.selection.selectors import NoneOnHost
+from vsysfs.policy.topology.distance import Distance, distance
 from vsysfs.report.devices import Listed, held_devices, place_of
 
 

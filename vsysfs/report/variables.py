@@ -6,7 +6,7 @@ from vsysfs.host.gids import Gid
 from vsysfs.host.inventory import Inventory, Port
 from vsysfs.host.kinds import KIND_NAMED
 from vsysfs.host.tree import Host
-from vsysfs.policy.wording import listed
+from vsysfs.policy.file.wording import listed
 from vsysfs.report.devices import Listed, carries_data, id_of, is_bare, note_on
 from vsysfs.report.usable_gids import is_roce, usable_gids
 

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Iterator, Mapping
 
 from vsysfs.host.config_space import config_header
-from vsysfs.policy.pci_tree import Bridge, Link, RootBus
+from vsysfs.policy.topology.pci_tree import Bridge, Link, RootBus
 from vsysfs.view.paths import link_text
 from vsysfs.view.verdict import FOLDER, Entry
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vsysfs.host.inventory import Function, Inventory
 from vsysfs.host.pci import ADDRESS, ROOT_BUS
-from vsysfs.policy.pci_tree import Move, RebuiltTree
+from vsysfs.policy.topology.pci_tree import Move, RebuiltTree
 from vsysfs.view import bridges
 from vsysfs.view.paths import join, within
 from vsysfs.view.verdict import Entry

@@ -71,7 +71,7 @@ def doctor(
 
 def _print_findings(findings: list[Finding]) -> None:
     from vsysfs.cli.output import Screen, styled
-    from vsysfs.policy.wording import counted
+    from vsysfs.policy.file.wording import counted
 
     screen = Screen()
     for finding in findings:

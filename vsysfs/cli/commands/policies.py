@@ -35,7 +35,7 @@ def check(
     from vsysfs.cli.check_report import check_data, drawing_of, print_fleet, print_report
     from vsysfs.cli.draw.picture import save_picture
     from vsysfs.cli.output import print_json
-    from vsysfs.policy.load import load_policy
+    from vsysfs.policy.file.load import load_policy
     from vsysfs.report.check import check_fleet, check_policy
 
     if hosts and len(hosts) > 1:
@@ -82,7 +82,7 @@ def cdi(
 def schema() -> None:
     """Print the JSON Schema of a policy, for editors."""
     from vsysfs.cli.output import print_plain
-    from vsysfs.policy.model import Policy
-    from vsysfs.policy.schema import json_schema
+    from vsysfs.policy.file.model import Policy
+    from vsysfs.policy.file.schema import json_schema
 
     print_plain(json.dumps(json_schema(Policy), indent=2))

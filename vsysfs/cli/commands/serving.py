@@ -94,7 +94,7 @@ def serve(
     from vsysfs.daemon.keeper import launch
     from vsysfs.daemon.settings import Settings
     from vsysfs.host.load import prepare_host
-    from vsysfs.policy.load import load_policy
+    from vsysfs.policy.file.load import load_policy
 
     check_metrics_address(metrics)
     if policy:

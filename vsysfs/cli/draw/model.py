@@ -6,8 +6,8 @@ from os.path import basename
 from typing import TypeVar
 
 from vsysfs.host.inventory import Function, Gpu, Port, Role
-from vsysfs.policy.pci_tree import Move, RebuiltTree
-from vsysfs.policy.wording import counted
+from vsysfs.policy.file.wording import counted
+from vsysfs.policy.topology.pci_tree import Move, RebuiltTree
 from vsysfs.report.devices import (
     NOUNS,
     Listed,

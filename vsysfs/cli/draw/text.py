@@ -8,7 +8,7 @@ from rich.text import Text
 from vsysfs.cli.draw.model import DISTANCES, Drawing, Fork, Leaf
 from vsysfs.cli.output import Cell, Screen, styled
 from vsysfs.host.inventory import Gpu, Inventory, Port
-from vsysfs.policy.wording import counted
+from vsysfs.policy.file.wording import counted
 from vsysfs.report.devices import NOUNS, bare_ports, is_bare, is_down, listed_ports, name_of, note_on
 
 _VIEW_STYLES = ("blue", "magenta", "green", "cyan", "yellow")

@@ -17,7 +17,7 @@ from vsysfs.oci.container import Container
 from vsysfs.policy.assignment import Assignment
 
 if TYPE_CHECKING:
-    from vsysfs.policy.decide import Skipped
+    from vsysfs.policy.selection.decide import Skipped
 
 _T = TypeVar("_T")
 _PLAIN_MAJORS = (1, 5, 136)  # null, zero, tty and their like
@@ -49,7 +49,7 @@ class Decider:
 
     async def decide(self, container: Container) -> "Assignment | Skipped":
         """Return the container's devices, or why it is left alone. Raises Failure, or Refused."""
-        from vsysfs.policy.decide import Skipped, assign_container
+        from vsysfs.policy.selection.decide import Skipped, assign_container
 
         if container.privileged and container.labels.get("app.kubernetes.io/name") == "vsysfs":
             return Skipped("a vsysfs daemon, which needs the whole host")
@@ -66,8 +66,8 @@ class Decider:
 
     async def grant(self, container: Container) -> tuple[str | None, list[Node]]:
         """Return the name of the `grant: true` view that matches, if any, and the nodes that it grants."""
-        from vsysfs.policy.decide import grant_for
-        from vsysfs.policy.grants import nodes_of
+        from vsysfs.policy.selection.decide import grant_for
+        from vsysfs.policy.selection.grants import nodes_of
 
         granting = any(view.grant for view in self.policies.current.views)
         assignment = await self._choose(grant_for, container, None) if granting else None
@@ -81,7 +81,7 @@ class Decider:
     async def _choose(
         self, choose: Callable[..., _T], container: Container, nodes: frozenset[int] | None
     ) -> _T:
-        """Call a function of policy/decide.py, in a thread because filters read ports' attributes."""
+        """Call a function of the policy, in a thread because filters read ports' attributes."""
         machine, policy = self.machine, self.policies.current
 
         def work() -> _T:

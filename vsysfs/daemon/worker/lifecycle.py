@@ -46,7 +46,7 @@ class Lifecycle:
     async def attach(self, request: ViewRequest) -> bool:
         """Give a container its view, or return False if the policy leaves it alone. Raises Failure."""
         with self.status.noting_failure(request.container.title), ExitStack() as stack:
-            from vsysfs.policy.decide import Skipped
+            from vsysfs.policy.selection.decide import Skipped
 
             container, started = self._describe(request), start_time(request.pid)
             if self.views.roster.has(request.pid, started, "detached"):

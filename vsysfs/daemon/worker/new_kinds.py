@@ -17,8 +17,8 @@ def with_new_kinds(record: Record, host: Host, inventory: Inventory) -> Record:
     new = {address for address, kind in inventory.kinds.items() if kind not in record.kinds}
     if not (new and record.pid) or record.damaged:
         return record
-    from vsysfs.policy.devices import of_split_gpus  # these load slowly, and readers are waiting
-    from vsysfs.policy.grants import granted_by
+    from vsysfs.policy.selection.devices import of_split_gpus  # these load slowly, and readers are waiting
+    from vsysfs.policy.selection.grants import granted_by
 
     nodes = [node for device in inventory.devices if device.address in new for node in device.nodes]
     # What is in /dev/infiniband was decided already, and may be a file of the view that is not served yet.

@@ -16,7 +16,7 @@ from vsysfs.base.state_file import StateFiles
 from vsysfs.daemon.state import read_saved, write_saved
 
 if TYPE_CHECKING:
-    from vsysfs.policy.model import Policy
+    from vsysfs.policy.file.model import Policy
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +158,7 @@ class Policies:
     # These change nothing, so a thread that is left behind in one does no harm.
 
     def _parse_file(self) -> tuple["Policy", _SavedPolicy]:
-        from vsysfs.policy.load import read_policy
+        from vsysfs.policy.file.load import read_policy
 
         return self._parse(read_policy(self._path) if self._path else None, None)
 
@@ -176,9 +176,9 @@ class Policies:
         return found
 
     def _parse(self, text: bytes | None, topology: bytes | None) -> tuple["Policy", _SavedPolicy]:
-        import vsysfs.policy.decide  # noqa: F401 (or the first container would wait for it, and all readers)
-        from vsysfs.policy.load import parse_policy
-        from vsysfs.policy.model import Policy
+        import vsysfs.policy.selection.decide  # noqa: F401 (or the first container would wait for it, and all readers)
+        from vsysfs.policy.file.load import parse_policy
+        from vsysfs.policy.file.model import Policy
 
         policy = Policy() if self._path is None or text is None else parse_policy(text, self._path, topology)
         topology = policy.topology.text if policy.topology else None

@@ -243,7 +243,7 @@ class Worker:
             front_end, id, pid = FrontEnd.RUN, "run", settings.command_pid
             assignment = from_json(Assignment, settings.assignment or {})
         elif settings.node:
-            from vsysfs.policy.decide import assign_limit
+            from vsysfs.policy.selection.decide import assign_limit
 
             machine = self._machine
             front_end, id, pid = FrontEnd.NODE, "node", self._go.keeper_pid
@@ -308,7 +308,7 @@ async def _run(
 
 def _rehearse(settings: Settings, keeper: Channel) -> None:
     """Does what a broken upgrade would fail at, while the old worker still serves."""
-    importlib.import_module("vsysfs.policy.decide")
+    importlib.import_module("vsysfs.policy.selection.decide")
     importlib.import_module("vsysfs.daemon.worker.slurm")
     for wanted, module in ((settings.metrics, "metrics"), (settings.nri_socket, "nri.plugin")):
         if wanted:

@@ -40,7 +40,7 @@ class RefusingViews:
                 self._faults.set(part, found.get(part))
 
     def _find(self) -> dict[str, str]:
-        from vsysfs.policy.decide import assign_limit, assign_view
+        from vsysfs.policy.selection.decide import assign_limit, assign_view
 
         policy, host, inventory = self._policies.current, self._machine.host, self._machine.inventory
         try:

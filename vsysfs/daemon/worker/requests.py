@@ -117,7 +117,7 @@ class Control:
                 view = served.view
                 return (await served.offloader.run(path, lambda: view.explain(path))).as_dict()
             case Locate(device), _:
-                from vsysfs.policy.locate import path_of_device
+                from vsysfs.policy.selection.locate import path_of_device
 
                 return {"path": path_of_device(device, lifecycle.decider.machine.inventory)}
             case Detached(pid), _:

@@ -35,8 +35,8 @@ from vsysfs.daemon.worker.views import FrontEnd, ViewRequest
 from vsysfs.host.inventory import Inventory
 from vsysfs.host.nodes import IMEX_FOLDER
 from vsysfs.oci.container import Container
-from vsysfs.policy.renumber import Renumbering, renumbers
-from vsysfs.policy.slurm_step import Report, grant_of, needs_no_tasks, task_variables
+from vsysfs.policy.selection.renumber import Renumbering, renumbers
+from vsysfs.policy.selection.slurm_step import Report, grant_of, needs_no_tasks, task_variables
 
 #: The steps that have all of their job's devices, by the numbers that stand for their names.
 _WHOLE_JOB = {0xFFFFFFFB: "batch", 0xFFFFFFFA: "interactive"}

@@ -12,8 +12,8 @@ from vsysfs.engines import cdi
 from vsysfs.engines.files import Files
 from vsysfs.engines.supported import ENGINES, module_of
 from vsysfs.engines.wiring import Setup, missing_program
-from vsysfs.policy.model import Policy
-from vsysfs.policy.wording import counted
+from vsysfs.policy.file.model import Policy
+from vsysfs.policy.file.wording import counted
 from vsysfs.report.doctor.finding import Finding
 from vsysfs.report.status import daemon_status
 from vsysfs.report.survey import Survey

@@ -19,10 +19,10 @@ from vsysfs.host.pci import (
     function_zero,
 )
 from vsysfs.host.tree import Host
-from vsysfs.policy.fit import check_devices, locality, misfit, numa_masks
-from vsysfs.policy.pci_tree import Bridge, Card, Link, RebuiltTree, RootBus
-from vsysfs.policy.seats import Part, Seat
-from vsysfs.policy.topology import Topology
+from vsysfs.policy.topology.fit import check_devices, locality, misfit, numa_masks
+from vsysfs.policy.topology.pci_tree import Bridge, Card, Link, RebuiltTree, RootBus
+from vsysfs.policy.topology.seats import Part, Seat
+from vsysfs.policy.topology.topology_file import Topology
 
 _Seats = Mapping[str, Seat]  # by address
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 
 from vsysfs.host.inventory import Inventory
 from vsysfs.host.pci import NVIDIA
-from vsysfs.policy.model import ViewRule
-from vsysfs.policy.slurm import binds_gpus_to_ranks
-from vsysfs.policy.sources import Job
+from vsysfs.policy.file.model import ViewRule
+from vsysfs.policy.selection.slurm import binds_gpus_to_ranks
+from vsysfs.policy.selection.sources import Job
 
 
 def needs_peer_stubs(

@@ -1,7 +1,7 @@
 """A rule's keys as text, which messages cite as the reason why a view lacks a device."""
 
-from vsysfs.policy.model import Filter, Selection
-from vsysfs.policy.values import ALL_NEAREST
+from vsysfs.policy.file.model import Filter, Selection
+from vsysfs.policy.file.values import ALL_NEAREST
 
 KEYS = ("gpus", "rdma", "nvswitches", "imex_channels", "umad", "peermem", "peer_stubs")
 _DEFAULTS = {"umad": "only if granted", "peermem": "auto", "peer_stubs": "auto"}

@@ -12,14 +12,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PrivateAttr, TypeAdapter, ValidationInfo, model_validator
 
 from vsysfs.base.errors import BadInput
-from vsysfs.policy import values
 from vsysfs.policy.assignment import Peermem
-from vsysfs.policy.document import Document
-from vsysfs.policy.schema import Key, Section
-from vsysfs.policy.sources import SOURCES
-from vsysfs.policy.topology import Topology, load_topology
-from vsysfs.policy.values import Reader, either, flag, list_of, one_of
-from vsysfs.policy.wording import Mistake, near_match, quoted
+from vsysfs.policy.file import values
+from vsysfs.policy.file.document import Document
+from vsysfs.policy.file.schema import Key, Section
+from vsysfs.policy.file.values import Reader, either, flag, list_of, one_of
+from vsysfs.policy.file.wording import Mistake, near_match, quoted
+from vsysfs.policy.selection.sources import SOURCES
+from vsysfs.policy.topology.topology_file import Topology, load_topology
 
 VERSION = 1
 

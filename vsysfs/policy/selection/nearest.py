@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from vsysfs.host.inventory import Gpu, Inventory, Port, PortId, Use
 from vsysfs.host.tree import Tree
-from vsysfs.policy.rails import Preference, Rails, Rank
-from vsysfs.policy.topology import Topology
-from vsysfs.policy.values import ALL_NEAREST
-from vsysfs.policy.wording import listed
+from vsysfs.policy.file.values import ALL_NEAREST
+from vsysfs.policy.file.wording import listed
+from vsysfs.policy.selection.rails import Preference, Rails, Rank
+from vsysfs.policy.topology.topology_file import Topology
 
 
 class Choice(NamedTuple):

@@ -10,12 +10,12 @@ from xml.parsers import expat
 
 from vsysfs.base.errors import BadInput
 from vsysfs.host.pci import function_zero
-from vsysfs.policy.files import read_limited
-from vsysfs.policy.hwloc_xml import hwloc_seats
-from vsysfs.policy.pci_tree import Link
-from vsysfs.policy.seats import Cpu, Part, Seat
-from vsysfs.policy.values import as_address
-from vsysfs.policy.wording import quoted
+from vsysfs.policy.file.files import read_limited
+from vsysfs.policy.file.values import as_address
+from vsysfs.policy.file.wording import quoted
+from vsysfs.policy.topology.hwloc_xml import hwloc_seats
+from vsysfs.policy.topology.pci_tree import Link
+from vsysfs.policy.topology.seats import Cpu, Part, Seat
 
 MAX_DEPTH = 32
 _BRIDGE_CLASS = "0x0604"

@@ -8,10 +8,10 @@ from typing import get_args
 
 from vsysfs.host.inventory import Group
 from vsysfs.policy.assignment import channel_key, mad_key, reason_key
-from vsysfs.policy.devices import Devices
-from vsysfs.policy.model import Filter, RdmaFilter
-from vsysfs.policy.reasons import rule_text
-from vsysfs.policy.selectors import Selector
+from vsysfs.policy.file.model import Filter, RdmaFilter
+from vsysfs.policy.selection.devices import Devices
+from vsysfs.policy.selection.reasons import rule_text
+from vsysfs.policy.selection.selectors import Selector
 
 NOT_GRANTED = "it was not granted to this container"
 _GROUPS: tuple[Group, ...] = get_args(Group)

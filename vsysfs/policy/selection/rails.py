@@ -9,8 +9,8 @@ from typing import NamedTuple
 from vsysfs.host.inventory import Function, Gpu, Inventory, Port, PortId, Role, Use
 from vsysfs.host.pci import INFINIBAND_CLASS, link_gbps, slot_of
 from vsysfs.host.tree import Tree
-from vsysfs.policy.distance import NEAR, Separation, physical_function, separation
-from vsysfs.policy.topology import Topology
+from vsysfs.policy.topology.distance import NEAR, Separation, physical_function, separation
+from vsysfs.policy.topology.topology_file import Topology
 
 
 class Family(NamedTuple):

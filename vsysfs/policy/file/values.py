@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
-from vsysfs.policy.wording import Mistake, near_match, quoted
+from vsysfs.policy.file.wording import Mistake, near_match, quoted
 
 T = TypeVar("T", covariant=True)
 Schema = dict[str, Any]

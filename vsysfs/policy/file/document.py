@@ -13,8 +13,8 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from vsysfs.policy.files import MAX_BYTES
-from vsysfs.policy.wording import Place, quoted
+from vsysfs.policy.file.files import MAX_BYTES
+from vsysfs.policy.file.wording import Place, quoted
 
 MAX_VALUES = 10_000  # keys and values, with each alias counted as all that it stands for
 MAX_DEPTH = 16

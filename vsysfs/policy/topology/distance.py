@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vsysfs.host.inventory import Function, Inventory
-from vsysfs.policy.seats import Seat
-from vsysfs.policy.topology import Topology
+from vsysfs.policy.topology.seats import Seat
+from vsysfs.policy.topology.topology_file import Topology
 
 
 class Distance(enum.IntEnum):

@@ -2,9 +2,9 @@
 
 from vsysfs.base.errors import BadInput
 from vsysfs.host.inventory import Inventory
-from vsysfs.policy import values
-from vsysfs.policy.devices import gpus_named, ports_named
-from vsysfs.policy.wording import Mistake, near_match, quoted
+from vsysfs.policy.file import values
+from vsysfs.policy.file.wording import Mistake, near_match, quoted
+from vsysfs.policy.selection.devices import gpus_named, ports_named
 
 
 def path_of_device(name: str, inventory: Inventory) -> str:

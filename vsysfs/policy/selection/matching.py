@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from vsysfs.oci.container import Container
-from vsysfs.policy.model import Match, Policy, ViewRule
+from vsysfs.policy.file.model import Match, Policy, ViewRule
 
 
 def first_match(policy: Policy, container: Container) -> ViewRule | None:

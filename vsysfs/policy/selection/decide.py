@@ -10,18 +10,18 @@ from vsysfs.host.kinds.imex import possible_channels
 from vsysfs.host.tree import Host
 from vsysfs.oci.container import Container
 from vsysfs.policy.assignment import DOUBT, Assignment, reason_key
-from vsysfs.policy.causes import Step, left_out_of_view, lost_by_container
-from vsysfs.policy.devices import Devices, everything, of_split_gpus
-from vsysfs.policy.grants import granted_by
-from vsysfs.policy.matching import first_match, matches
-from vsysfs.policy.model import Limit, Policy, Selection, ViewRule
-from vsysfs.policy.passed_through import passed_through
-from vsysfs.policy.peer_stubs import needs_peer_stubs
-from vsysfs.policy.reasons import KEYS, rule_text
-from vsysfs.policy.rebuild import rebuild
-from vsysfs.policy.selectors import Selector
-from vsysfs.policy.sources import Job
-from vsysfs.policy.wording import Place, listed, near_match, quoted
+from vsysfs.policy.file.model import Limit, Policy, Selection, ViewRule
+from vsysfs.policy.file.wording import Place, listed, near_match, quoted
+from vsysfs.policy.selection.causes import Step, left_out_of_view, lost_by_container
+from vsysfs.policy.selection.devices import Devices, everything, of_split_gpus
+from vsysfs.policy.selection.grants import granted_by
+from vsysfs.policy.selection.matching import first_match, matches
+from vsysfs.policy.selection.passed_through import passed_through
+from vsysfs.policy.selection.peer_stubs import needs_peer_stubs
+from vsysfs.policy.selection.reasons import KEYS, rule_text
+from vsysfs.policy.selection.selectors import Selector
+from vsysfs.policy.selection.sources import Job
+from vsysfs.policy.topology.rebuild import rebuild
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from math import inf
 
 from vsysfs.host.inventory import Gpu, Inventory, Partition
 from vsysfs.host.pci import INTEL, NVIDIA
-from vsysfs.policy.access import MayOpen, may_open, usable_partitions
+from vsysfs.policy.selection.access import MayOpen, may_open, usable_partitions
 
 _VGA_CLASS = 0x0300
 _INTEL_INTEGRATED = "0000:00:02.0"

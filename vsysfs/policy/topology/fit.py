@@ -8,9 +8,9 @@ from vsysfs.base.errors import BadInput
 from vsysfs.host.cpu_sets import cpu_list, format_mask, parse_mask
 from vsysfs.host.inventory import Function, Inventory, Role
 from vsysfs.host.tree import Host
-from vsysfs.policy.seats import Cpu, Seat
-from vsysfs.policy.topology import Topology
-from vsysfs.policy.wording import listed, quoted
+from vsysfs.policy.file.wording import listed, quoted
+from vsysfs.policy.topology.seats import Cpu, Seat
+from vsysfs.policy.topology.topology_file import Topology
 
 _NODES = "devices/system/node"
 

@@ -8,9 +8,9 @@ from vsysfs.host.inventory import Inventory
 from vsysfs.host.kinds.gaudi import Gaudis
 from vsysfs.host.kinds.slingshot import SlingshotAdapters
 from vsysfs.policy.assignment import reason_key
-from vsysfs.policy.devices import Devices
-from vsysfs.policy.model import ViewRule
-from vsysfs.policy.selectors import Selector
+from vsysfs.policy.file.model import ViewRule
+from vsysfs.policy.selection.devices import Devices
+from vsysfs.policy.selection.selectors import Selector
 
 
 def passed_through(selector: Selector, chosen: Devices) -> tuple[Devices, dict[str, str]]:

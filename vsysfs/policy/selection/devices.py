@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from vsysfs.host.inventory import BARE, Gpu, Inventory, Port, PortId
-from vsysfs.policy.values import as_range
+from vsysfs.policy.file.values import as_range
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ from typing import Generic, TypeVar
 from vsysfs.host.inventory import Gpu, Inventory, Port, PortId
 from vsysfs.host.pci import NVIDIA
 from vsysfs.host.tree import Host
-from vsysfs.policy import access, slurm
-from vsysfs.policy.devices import gpus_named, ports_named
-from vsysfs.policy.grants import granted_by
-from vsysfs.policy.numbering import counted_gpus, counted_partitions
-from vsysfs.policy.values import as_address, as_gpu_name, as_range
-from vsysfs.policy.wording import quoted
+from vsysfs.policy.file.values import as_address, as_gpu_name, as_range
+from vsysfs.policy.file.wording import quoted
+from vsysfs.policy.selection import access, slurm
+from vsysfs.policy.selection.devices import gpus_named, ports_named
+from vsysfs.policy.selection.grants import granted_by
+from vsysfs.policy.selection.numbering import counted_gpus, counted_partitions
 
 _Id = TypeVar("_Id")
 _CUDA = "CUDA_VISIBLE_DEVICES"

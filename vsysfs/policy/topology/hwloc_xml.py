@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from xml.etree.ElementTree import Element
 
 from vsysfs.host.pci import ACCELERATOR_CLASS, DISPLAY_CLASS, NETWORK_CLASS
-from vsysfs.policy.pci_tree import Link
-from vsysfs.policy.seats import Cpu, Part, Seat
-from vsysfs.policy.values import as_address
+from vsysfs.policy.file.values import as_address
+from vsysfs.policy.topology.pci_tree import Link
+from vsysfs.policy.topology.seats import Cpu, Part, Seat
 
 _ID_PAIR = r"\[([0-9a-f]{4}):([0-9a-f]{4})\]"
 #: Such as "0302 [10de:2330] [10de:16c1] a1": the class, the ids, the subsystem's ids, and the revision.

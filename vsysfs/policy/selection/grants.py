@@ -8,7 +8,7 @@ from vsysfs.host.kinds.nvidia import sliced_minors
 from vsysfs.host.pci import address_above
 from vsysfs.host.tree import Host, Tree
 from vsysfs.policy.assignment import Assignment
-from vsysfs.policy.devices import Devices, partitions_of
+from vsysfs.policy.selection.devices import Devices, partitions_of
 
 
 def granted_by(nodes: Set[int], host: Host, inventory: Inventory) -> Devices:

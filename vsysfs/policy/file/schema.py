@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, PlainValidator, model_validator
 
-from vsysfs.policy.values import Reader, Schema, either, refusal
-from vsysfs.policy.wording import Mistake, near_match
+from vsysfs.policy.file.values import Reader, Schema, either, refusal
+from vsysfs.policy.file.wording import Mistake, near_match
 
 
 @dataclass(frozen=True, eq=False)

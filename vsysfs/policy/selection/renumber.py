@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from vsysfs.host.inventory import Gpu, Inventory
 from vsysfs.host.pci import AMD, INTEL, NVIDIA
-from vsysfs.policy.access import MayOpen, may_open, usable_gpus
 from vsysfs.policy.assignment import Assignment
-from vsysfs.policy.devices import gpus_named
-from vsysfs.policy.numbering import counted_gpus, counted_partitions
+from vsysfs.policy.selection.access import MayOpen, may_open, usable_gpus
+from vsysfs.policy.selection.devices import gpus_named
+from vsysfs.policy.selection.numbering import counted_gpus, counted_partitions
 
 _CUDA, _ROCM = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 _AFTER_ROCM = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")

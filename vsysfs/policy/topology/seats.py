@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from vsysfs.policy.pci_tree import Link
+from vsysfs.policy.topology.pci_tree import Link
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from vsysfs.base.errors import BadInput
-from vsysfs.policy.document import Malformed, read_document
-from vsysfs.policy.files import check_size, read_limited
-from vsysfs.policy.model import VERSION, Policy, PolicyFile
-from vsysfs.policy.wording import MAX_QUOTED, Mistake, Place, quoted
+from vsysfs.policy.file.document import Malformed, read_document
+from vsysfs.policy.file.files import check_size, read_limited
+from vsysfs.policy.file.model import VERSION, Policy, PolicyFile
+from vsysfs.policy.file.wording import MAX_QUOTED, Mistake, Place, quoted
 
 
 def load_policy(path: Path) -> Policy:

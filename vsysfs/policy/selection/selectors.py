@@ -8,16 +8,16 @@ from vsysfs.base.errors import BadInput
 from vsysfs.host.inventory import BARE, Function, Gpu, Inventory, Port, PortId, Use
 from vsysfs.host.kinds.imex import possible_channels
 from vsysfs.host.tree import Host
-from vsysfs.policy import sources
-from vsysfs.policy.access import may_open, usable_partitions
 from vsysfs.policy.assignment import reason_key
-from vsysfs.policy.devices import Devices, gpus_named, mad_of, partitions_of, ports_named
-from vsysfs.policy.failover import partners
-from vsysfs.policy.model import GpuFilter, Policy, RdmaFilter, Selection, ViewRule
-from vsysfs.policy.nearest import is_for_jobs, nearest
-from vsysfs.policy.slurm import binds_gpus_to_ranks
-from vsysfs.policy.values import ALL_NEAREST, as_range
-from vsysfs.policy.wording import Place, listed, near_match, quoted
+from vsysfs.policy.file.model import GpuFilter, Policy, RdmaFilter, Selection, ViewRule
+from vsysfs.policy.file.values import ALL_NEAREST, as_range
+from vsysfs.policy.file.wording import Place, listed, near_match, quoted
+from vsysfs.policy.selection import sources
+from vsysfs.policy.selection.access import may_open, usable_partitions
+from vsysfs.policy.selection.devices import Devices, gpus_named, mad_of, partitions_of, ports_named
+from vsysfs.policy.selection.failover import partners
+from vsysfs.policy.selection.nearest import is_for_jobs, nearest
+from vsysfs.policy.selection.slurm import binds_gpus_to_ranks
 
 _FULL_MEMBER = 0x8000  # the top bit of a pkey
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from vsysfs.host.inventory import Inventory, Node
 from vsysfs.host.tree import Host
 from vsysfs.oci.hook_entry import UDEV_VARIABLE
-from vsysfs.policy import access, slurm
 from vsysfs.policy.assignment import Assignment
-from vsysfs.policy.numbering import counted_gpus
-from vsysfs.policy.renumber import Renumbering, renumbered
-from vsysfs.policy.sources import Job, gpus_from
+from vsysfs.policy.selection import access, slurm
+from vsysfs.policy.selection.numbering import counted_gpus
+from vsysfs.policy.selection.renumber import Renumbering, renumbered
+from vsysfs.policy.selection.sources import Job, gpus_from
 
 #: As root, and when it is setuid, Apptainer would mount a new sysfs in place of the view.
 _BIND_SYS = "type=bind,source=/sys,destination=/sys"

@@ -1,0 +1,1 @@
+"""Assigns devices to a view, a container or a job."""

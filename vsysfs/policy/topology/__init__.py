@@ -1,0 +1,1 @@
+"""Says what is near what, from the PCI tree or from a topology file."""
