@@ -10,7 +10,7 @@ import pytest
 import vsysfs
 
 PACKAGE = Path(vsysfs.__file__).parent
-ORDER = ["base", "oci", "attach", "host", "policy", "view", "fs", "daemon", "engines", "report", "cli"]
+ORDER = ["base", "oci", "mounts", "host", "policy", "view", "fs", "daemon", "engines", "report", "cli"]
 
 
 def imports_of(path):
@@ -35,8 +35,8 @@ def test_a_package_imports_none_that_comes_after_it(package):
 
 
 def test_the_hook_needs_only_the_standard_library_and_a_view_no_fuse():
-    for part in ("base", "oci", "attach", "hook.py"):
-        assert imported_by(part) <= {"base", "oci", "attach"}
+    for part in ("base", "oci", "mounts", "hook.py"):
+        assert imported_by(part) <= {"base", "oci", "mounts"}
     assert imported_by("view").isdisjoint({"pyfuse3", "trio"})
     assert not list(imports_of(PACKAGE / "__init__.py"))
 
@@ -45,7 +45,7 @@ def test_reports_leave_printing_to_the_commands():
     assert imported_by("report").isdisjoint({"rich", "typer"})
 
 
-@pytest.mark.parametrize("module", ["daemon.keeper.process", "attach.mounter", "fs.notifier"])
+@pytest.mark.parametrize("module", ["daemon.keeper.process", "mounts.mounter", "fs.notifier"])
 def test_the_small_processes_load_without_any_library(module):
     code = f"import sys; sys.path.append({str(PACKAGE.parent)!r}); import vsysfs.{module}"
     assert subprocess.run([sys.executable, "-I", "-S", "-c", code]).returncode == 0

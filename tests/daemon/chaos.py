@@ -144,7 +144,7 @@ class Chaos:
         self.signal(self.helpers("vsysfs.daemon.worker"), signal.SIGKILL)
 
     def kill_mounter(self):
-        self.signal(self.helpers("vsysfs.attach.mounter"), signal.SIGKILL)
+        self.signal(self.helpers("vsysfs.mounts.mounter"), signal.SIGKILL)
 
     def start_container(self):
         rail = self.rng.randrange(1, 4)
@@ -282,7 +282,7 @@ class Chaos:
     def stop_mounter(self):
         self.start_container()  # so that there is one
         since = time.monotonic()
-        self.signal(self.helpers("vsysfs.attach.mounter"), signal.SIGSTOP)
+        self.signal(self.helpers("vsysfs.mounts.mounter"), signal.SIGSTOP)
         self.start_container()
         self.something_else()
         self.shows_mended("helper process", since)
@@ -290,7 +290,7 @@ class Chaos:
     def freeze_mounter(self):
         self.start_container()
         since = time.monotonic()
-        with frozen(self.sandbox, min(self.helpers("vsysfs.attach.mounter"))):
+        with frozen(self.sandbox, min(self.helpers("vsysfs.mounts.mounter"))):
             self.start_container()
         self.shows_mended("the mounter took no job", since)
 

@@ -75,7 +75,7 @@ def test_a_damaged_state_file_is_named_and_widens_no_view(node):
 
 def test_a_container_whose_hook_gave_up_half_way_gets_its_view_late(node):
     daemon = node.serve()
-    [mounter] = [pid for pid, words in processes(node.sandbox).items() if "attach.mounter" in words]
+    [mounter] = [pid for pid, words in processes(node.sandbox).items() if "mounts.mounter" in words]
     with concurrent.futures.ThreadPoolExecutor() as pool, frozen(node.sandbox, mounter):
         starting = pool.submit(node.runtime.start)
         wait_for(daemon.views, "the hook to ask")

@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vsysfs.attach.detach import Before, Daemon, detach, detach_inner_namespaces
 from vsysfs.base import control
 from vsysfs.base.channel import Message, checked, readable
 from vsysfs.base.errors import Failure, describe
@@ -26,6 +25,7 @@ from vsysfs.daemon.roster import Entry, Roster
 from vsysfs.daemon.state import Record, Records
 from vsysfs.daemon.worker.nri.skipped import SkippedContainers
 from vsysfs.daemon.worker.processes import find_process, root_of
+from vsysfs.mounts.detach import Before, Daemon, detach, detach_inner_namespaces
 from vsysfs.oci import spec
 from vsysfs.oci.container import Container
 from vsysfs.oci.node_files import nodes_in_bundle

@@ -4,12 +4,12 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
-from vsysfs.attach.unbind import LINKED_NODES
 from vsysfs.base.mountinfo import FUSE_TYPE, read_mounts
 from vsysfs.base.text import say
 from vsysfs.daemon.state import USUAL_MASKS, Record
 from vsysfs.daemon.worker.processes import mount_namespace
 from vsysfs.daemon.worker.stranded import find_stranded
+from vsysfs.mounts.unbind import LINKED_NODES
 from vsysfs.policy.assignment import Assignment
 
 _SEARCH_SECONDS = 10

@@ -136,7 +136,7 @@ def run_in_this_view(settings: Settings, command: Sequence[str]) -> NoReturn:
 
 def _uncovered_host() -> Sequence[int]:
     """/sys and /proc as they are without the view that --node puts on them."""
-    from vsysfs.attach.mounter import open_target
+    from vsysfs.mounts.mounter import open_target
 
     target, _ = open_target(os.getpid(), "/")
     target.enter()

@@ -96,7 +96,7 @@ class MounterLink:
             ours, theirs = Channel.pair()
             ours.widen()
             with theirs:
-                command = bare_python("vsysfs.attach.mounter", *self._args)
+                command = bare_python("vsysfs.mounts.mounter", *self._args)
                 process = subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=self._home)
             self._running = process, ours, _Reader(process.pid, ours)
         return self._running[1]

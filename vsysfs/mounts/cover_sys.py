@@ -6,19 +6,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from vsysfs.attach.bypass import clone_bypasses, drop_bypasses, put_bypasses
-from vsysfs.attach.our_mounts import (
+from vsysfs.base import linux
+from vsysfs.base.listing import list_whole
+from vsysfs.base.mountinfo import FUSE_TYPE, Mount
+from vsysfs.base.protocol import Plan
+from vsysfs.mounts.bypass import clone_bypasses, drop_bypasses, put_bypasses
+from vsysfs.mounts.our_mounts import (
     has_lost_its_folder,
     is_bypass,
     is_cover,
     is_in_rebuilt_folder,
     is_replayed,
 )
-from vsysfs.attach.target import Target, bind_into
-from vsysfs.base import linux
-from vsysfs.base.listing import list_whole
-from vsysfs.base.mountinfo import FUSE_TYPE, Mount
-from vsysfs.base.protocol import Plan
+from vsysfs.mounts.target import Target, bind_into
 
 #: A GPU has this file if its memory is a NUMA node, as on Grace and POWER. The node stays when the GPU is
 #: hidden, and without the file hwloc takes it for ordinary memory.

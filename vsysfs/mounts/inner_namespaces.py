@@ -7,11 +7,11 @@ import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
-from vsysfs.attach.target import Target
-from vsysfs.attach.uncover import apply_masks
 from vsysfs.base import linux
 from vsysfs.base.control import namespace
 from vsysfs.base.mountinfo import FUSE_TYPE, Mount, read_mounts
+from vsysfs.mounts.target import Target
+from vsysfs.mounts.uncover import apply_masks
 
 
 def find_inner_processes(pid: int, view_folders: Collection[str]) -> list[int]:

@@ -8,10 +8,10 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
-from vsysfs.attach.our_mounts import is_bypass, is_cover, mount_points
-from vsysfs.attach.target import Target
 from vsysfs.base import linux
 from vsysfs.base.protocol import FolderId, Plan
+from vsysfs.mounts.our_mounts import is_bypass, is_cover, mount_points
+from vsysfs.mounts.target import Target
 
 
 def _id_of(fd: int) -> FolderId:

@@ -12,8 +12,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from vsysfs.attach.target import Target, bind_into
 from vsysfs.base import linux
+from vsysfs.mounts.target import Target, bind_into
 
 #: Every machine that can serve a view has the parent, and no runtime masks it.
 LINKED_NODES = "/sys/fs/fuse/vsysfs"

@@ -13,18 +13,18 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from vsysfs.attach.cover_dev import copy_outer_views_folders, cover_dev
-from vsysfs.attach.cover_sys import Sources, abort_dead, cover_proc, cover_sys, covered_folders
-from vsysfs.attach.nvidia_nodes import HostDev, add_late_nodes, keep_nodes_hidden
-from vsysfs.attach.our_mounts import mount_points
-from vsysfs.attach.spare_proc import keep_spare_proc
-from vsysfs.attach.target import Target
 from vsysfs.base import linux
 from vsysfs.base.channel import Channel, close_all, finish_child
 from vsysfs.base.errors import Failure
 from vsysfs.base.nodes import open_in
 from vsysfs.base.pidfd import pidfd_send_signal
 from vsysfs.base.protocol import JOB_SECONDS, PLAN_DEFAULTS, MountJob, Plan, decode
+from vsysfs.mounts.cover_dev import copy_outer_views_folders, cover_dev
+from vsysfs.mounts.cover_sys import Sources, abort_dead, cover_proc, cover_sys, covered_folders
+from vsysfs.mounts.nvidia_nodes import HostDev, add_late_nodes, keep_nodes_hidden
+from vsysfs.mounts.our_mounts import mount_points
+from vsysfs.mounts.spare_proc import keep_spare_proc
+from vsysfs.mounts.target import Target
 
 
 def main() -> None:

@@ -9,15 +9,15 @@ from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
-from vsysfs.attach.inner_namespaces import find_inner_processes, lay_real_folders_on_copies
-from vsysfs.attach.mounter import open_target
-from vsysfs.attach.target import Target, bind_into
-from vsysfs.attach.uncover import lay_real_folders_on_top, remove_covers
 from vsysfs.base import linux
 from vsysfs.base.channel import close_all, in_child, readable
 from vsysfs.base.errors import Failure, describe
 from vsysfs.base.nodes import NodeFile, find_nodes
 from vsysfs.base.protocol import JOB_SECONDS
+from vsysfs.mounts.inner_namespaces import find_inner_processes, lay_real_folders_on_copies
+from vsysfs.mounts.mounter import open_target
+from vsysfs.mounts.target import Target, bind_into
+from vsysfs.mounts.uncover import lay_real_folders_on_top, remove_covers
 from vsysfs.oci.spec import masked_paths
 
 

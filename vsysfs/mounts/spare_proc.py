@@ -6,9 +6,9 @@ That one need not be within the job's reach.
 
 import os
 
-from vsysfs.attach.cover_dev import take_out
-from vsysfs.attach.target import Target, bind_into
 from vsysfs.base import linux
+from vsysfs.mounts.cover_dev import take_out
+from vsysfs.mounts.target import Target, bind_into
 
 _FOLDER = "/dev/.proc"
 

@@ -11,11 +11,11 @@ import stat
 from collections.abc import Mapping
 from contextlib import suppress
 
-from vsysfs.attach.cover_dev import take_out
-from vsysfs.attach.target import Target, bind_into
 from vsysfs.base import linux
 from vsysfs.base.nodes import NVIDIA_CTL_MINOR, NVIDIA_MAJOR, NVIDIA_MODESET_MINOR, nvidia_names
 from vsysfs.base.protocol import Plan
+from vsysfs.mounts.cover_dev import take_out
+from vsysfs.mounts.target import Target, bind_into
 
 _DRIVER = "/proc/driver/nvidia"
 _MODIFY, _KEEP = b"ModifyDeviceFiles: 1\n", b"ModifyDeviceFiles: 0\n"

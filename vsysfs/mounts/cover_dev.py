@@ -5,12 +5,12 @@ import stat
 from collections.abc import Mapping
 from contextlib import suppress
 
-from vsysfs.attach.target import Target, bind_into
-from vsysfs.attach.unbind import linked_nodes, our_folders, unbind_nodes
 from vsysfs.base import linux
 from vsysfs.base.errors import Failure
 from vsysfs.base.nodes import find_nodes
 from vsysfs.base.protocol import Plan, PlannedNode
+from vsysfs.mounts.target import Target, bind_into
+from vsysfs.mounts.unbind import linked_nodes, our_folders, unbind_nodes
 
 _PTMX = os.makedev(5, 2)
 

@@ -10,10 +10,10 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
-from vsysfs.attach.target import Target
 from vsysfs.base import linux
 from vsysfs.base.linux import closing_fd
 from vsysfs.base.mountinfo import FUSE_TYPE, Mount
+from vsysfs.mounts.target import Target
 
 _RETRY_SECONDS = 0.01
 

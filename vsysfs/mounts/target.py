@@ -6,11 +6,11 @@ import stat
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from vsysfs.attach.our_mounts import is_replayed
 from vsysfs.base import linux
 from vsysfs.base.listing import list_whole
 from vsysfs.base.mountinfo import Mount, read_mounts
 from vsysfs.base.nodes import open_in
+from vsysfs.mounts.our_mounts import is_replayed
 
 
 class Target:
