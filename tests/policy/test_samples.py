@@ -59,10 +59,11 @@ def test_the_shared_rdma_policy_in_pods(node):
 
 
 def test_the_manuals_policies(node):
-    pods, no_storage, fleet, pair, job, grant, spare, limit = map(parse, BLOCKS)
+    pods, storage, no_storage, fleet, pair, job, grant, spare, limit = map(parse, BLOCKS)
     nodes = node.nodes(2, *mlx5(*range(10)))
     assert node.shown(node.container(pods, nodes, namespace="ml")) == [2, "mlx5_2"]
     assert isinstance(node.container(pods, nodes, namespace="monitoring"), Skipped)
+    assert node.shown(node.container(storage, nodes)) == [2, *mlx5(2, 8)]
     assert node.shown(node.container(no_storage, nodes)) == [2, *mlx5(*range(8))]
     assert node.shown(node.container(fleet, nodes)) == [2, "mlx5_2"]
     assert resolved(node, pair) == {"pair": [0, 1, *mlx5(0, 1)]}
@@ -89,6 +90,7 @@ def key_sets(schema):
 def test_the_schema_and_the_manual_have_every_key():
     jsonschema.Draft7Validator.check_schema(json_schema(model.Policy))
     sections = [model.Policy, model.Limit, model.ViewRule, model.Match, model.GpuFilter, model.RdmaFilter]
+    sections.append(model.IncludeFilter)
     keys = {frozenset(section.allowed_keys()) for section in sections}
     assert set(key_sets(json_schema(model.Policy))) == keys | {frozenset(model.Classify.allowed_keys())}
     assert [key for key in frozenset().union(*keys) if f"| `{key}` |" not in MANUAL] == []
@@ -102,6 +104,9 @@ def test_the_schema_and_the_manual_have_every_key():
         ("gpus: {numa: [0, 1], exclude: , from: SLURM}, umad: yes, peermem: Never", True),
         ("rdma: {link_layer: ib, state: [active, INIT], pkey: 0x8001, nearest: true}", True),
         ("match: {namespace: ml, labels: {release: 1.10, on: [true, 'a*']}}", True),
+        ("rdma: {nearest: true, include: [mlx5_8, 'ib*']}", True),
+        ("rdma: {nearest: true, include: {link_layer: roce}}", True),
+        ("rdma: {nearest: true, include: {from: env}}", False),
         ("gpu: 0", False),
         ("gpus: nearest", False),
         ("gpus: -1", False),

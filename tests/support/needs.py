@@ -37,6 +37,10 @@ def topologies_dir() -> Path:
     return _folder_named_by("VSYSFS_TOPOLOGIES", "topology files of real hosts")
 
 
+def cases_dir() -> Path:
+    return _folder_named_by("VSYSFS_CASES", "small hosts that model users' reports")
+
+
 def lab_path() -> Path:
     """Where the .ci/setup-* scripts keep kernels and binaries."""
     return Path(os.environ.get("VSYSFS_LAB", "/var/cache/vsysfs-lab"))

@@ -153,6 +153,8 @@ def _limited(survey: Survey, view: ViewRule) -> Iterator[PolicyWarning]:
     if survey.policy.limit is None:
         return
     lists = {key: v if isinstance(v := getattr(view, key), tuple) else "none" for key in get_args(Group)}
+    if isinstance(view.rdma, RdmaFilter) and isinstance(view.rdma.include, tuple):
+        lists["rdma"] = view.rdma.include
     named = ViewRule(name=view.name).model_copy(update=lists)
     asked, left = (
         names_in(_assign(survey, named, limit), survey.inventory) for limit in (None, survey.policy.limit)

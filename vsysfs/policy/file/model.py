@@ -60,11 +60,10 @@ class GpuFilter(Filter):
     pci_id: PciIds = None
 
 
-class RdmaFilter(Filter):
+class PortFilter(Filter):
+    """The keys that the filter of `rdma` shares with that of its `include`."""
+
     exclude: Annotated[Names, Key(list_of(values.rdma_name), "Ports to leave out.", may_be_empty=True)] = ()
-    source: Annotated[str | None, Key(one_of(*SOURCES["rdma"]), "Only the ports that this source names.")] = (
-        Field(None, alias="from")
-    )
     link_layer: Annotated[Names | None, Key(list_of(_LINK_LAYER), "Only ports of this kind.")] = None
     state: Annotated[
         Names | None, Key(list_of(_STATE), "Only ports in this state when the view is made.")
@@ -87,11 +86,15 @@ class RdmaFilter(Filter):
         return self
 
 
+class IncludeFilter(PortFilter):
+    """Chooses the ports that `include` adds."""
+
+
 def _selector(
     words: Names, names: Reader[object], forms: str, filters: type[Filter] | None = None, note: str = ""
 ) -> Key:
     """Return a key that takes one of `words`, a list of `names` or, perhaps, a filter."""
-    allowed = f"{', '.join(words)}, {'a filter, ' if filters else ''}or a list of: {forms}"
+    allowed = ", ".join([*words, *(["a filter"] if filters else []), f"or a list of: {forms}"])
 
     def read_name(value: object) -> object:
         word = value.lower() if isinstance(value, str) else ""
@@ -121,8 +124,35 @@ def _selector(
             return lone.strip().lower()
         return name_list.read(value)
 
-    readers = [list_of(one_of(*words)), name_list, *([filters.reader()] if filters else [])]
+    keywords = [list_of(one_of(*words))] if words else []
+    readers = [*keywords, name_list, *([filters.reader()] if filters else [])]
     return Key(Reader(read, either(*(reader.schema for reader in readers))), f"{allowed}. {note}".strip())
+
+
+_INCLUDE = _selector(
+    (),
+    values.rdma_name,
+    values.RDMA_FORMS,
+    IncludeFilter,
+    "Ports to add to those that the other keys choose.",
+)
+
+
+class RdmaFilter(PortFilter):
+    source: Annotated[str | None, Key(one_of(*SOURCES["rdma"]), "Only the ports that this source names.")] = (
+        Field(None, alias="from")
+    )
+    include: Annotated[Names | IncludeFilter, replace(_INCLUDE, may_be_empty=True)] = ()
+
+    @model_validator(mode="after")
+    def _check_include(self) -> Self:
+        if self.include and self.model_fields_set == {"include"}:
+            raise Mistake(
+                "adds to what the other keys choose, and alone would leave every port; "
+                "add `nearest: true`, or give its value to `rdma` itself",
+                "include",
+            )
+        return self
 
 
 NvSwitches = Annotated[
@@ -152,7 +182,8 @@ class Selection(Section):
 
     @property
     def uses_nearest(self) -> bool:
-        return self.rdma == "nearest" or getattr(self.rdma, "nearest", None) is not None
+        filters = (self.rdma, getattr(self.rdma, "include", None))
+        return self.rdma == "nearest" or any(getattr(each, "nearest", None) is not None for each in filters)
 
     @property
     def sources(self) -> dict[str, str]:

@@ -97,10 +97,12 @@ def _dropped_by(selector: Selector, group: Group, dropped: set[str], *, has_gpus
 
 
 def _parts(whole: Filter) -> list[Filter]:
-    """Split a filter into filters of one key each. `nearest` is not among them: it chooses from the rest."""
+    """Split a filter into one for each key that drops ports by itself, as `nearest` and `include` do not."""
     kind = type(whole)
     names = [name for name, field in kind.model_fields.items() if getattr(whole, name) != field.default]
-    keys = [{name: getattr(whole, name)} for name in names if name not in ("nearest", "full_member")]
+    keys = [
+        {name: getattr(whole, name)} for name in names if name not in ("nearest", "include", "full_member")
+    ]
     if isinstance(whole, RdmaFilter) and whole.full_member:
         keys.append({"pkey": whole.pkey, "full_member": True})
     return [kind().model_copy(update=key) for key in keys]

@@ -1,7 +1,7 @@
 """`nearest`: deals the ports that serve each GPU best. `rails` says which those are."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from vsysfs.host.inventory import Gpu, Inventory, Port, PortId, Use
@@ -32,13 +32,23 @@ def nearest(
     sys: Tree,
     inventory: Inventory,
     topology: Topology | None,
+    included: Collection[PortId] = (),
 ) -> Choice:
-    """Choose `count` of `ports` for each GPU or, with ALL_NEAREST, all that are best for it."""
+    """Choose `count` of `ports` for each GPU or, with ALL_NEAREST, all that are best for it.
+
+    The view has the `included` ports in any case, so none of them takes the place of a rail.
+    """
     doubts = [inventory.vpd_doubt] if inventory.vpd_doubt and ports else []
     ports = _real_choices(ports)
     if not ports:
         return Choice({}, doubts)
     rails = Rails(ports, sys, inventory, topology)
+    if included and (
+        others := [port for port in ports if port.wire not in included and port.id not in included]
+    ):
+        kept = {port.id for port in (*others, *_rails_among(included, rails, others))}
+        ports = [port for port in ports if port.id in kept]
+        rails = Rails(ports, sys, inventory, topology)
     preferences = {gpu.key: rails.preference(gpu) for gpu in gpus}
     chosen: dict[PortId, list[Gpu]] = {}
     if count == ALL_NEAREST:
@@ -98,6 +108,14 @@ def _real_choices(ports: Sequence[Port]) -> list[Port]:
         for port in working
         if port.wire == port.id or port.wire not in by_id or (port.active and not by_id[port.wire].active)
     ]
+
+
+def _rails_among(included: Collection[PortId], rails: Rails, others: Sequence[Port]) -> Iterator[Port]:
+    """Yield the included ports that are also rails: each is some GPU's best, and like other ports."""
+    for gpu in rails.gpus:
+        best = rails.preference(gpu).best
+        if all(port.id in included for port in best) and rails.family(best[0]) in map(rails.family, others):
+            yield from best
 
 
 def _offers(gpu: Gpu, preferences: Mapping[str, Preference], rails: Rails) -> list[_Offer]:

@@ -14,13 +14,6 @@ def rule_text(rule: Selection, key: str) -> str:
         return _DEFAULTS[key]
     if value == "auto" and key == "nvswitches":
         return "auto (shown with two GPUs or more, or if granted)"
-    if isinstance(value, Filter):
-        parts = [
-            f"{field.alias or name}: {_filter_text(name, getattr(value, name))}"
-            for name, field in type(value).model_fields.items()
-            if getattr(value, name) != field.default
-        ]
-        return "{" + ", ".join(parts) + "}"
     return _text(value)
 
 
@@ -35,6 +28,13 @@ def _filter_text(key: str, value: object) -> str:
 
 
 def _text(value: object) -> str:
+    if isinstance(value, Filter):
+        parts = [
+            f"{field.alias or name}: {_filter_text(name, getattr(value, name))}"
+            for name, field in type(value).model_fields.items()
+            if getattr(value, name) != field.default
+        ]
+        return "{" + ", ".join(parts) + "}"
     if isinstance(value, tuple):
         return "[" + ", ".join(map(_text, value)) + "]"
     if isinstance(value, range):

@@ -1,6 +1,6 @@
 """What the keys of one view, or of `limit`, choose from the devices that are on offer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ from vsysfs.host.inventory import BARE, Function, Gpu, Inventory, Port, PortId, 
 from vsysfs.host.kinds.imex import possible_channels
 from vsysfs.host.tree import Host
 from vsysfs.policy.assignment import reason_key
-from vsysfs.policy.file.model import GpuFilter, Policy, RdmaFilter, Selection, ViewRule
+from vsysfs.policy.file.model import GpuFilter, Policy, PortFilter, RdmaFilter, Selection, ViewRule
 from vsysfs.policy.file.values import ALL_NEAREST, as_range
 from vsysfs.policy.file.wording import Place, listed, near_match, quoted
 from vsysfs.policy.selection import sources
@@ -111,10 +111,21 @@ class Selector:
             return self._nearest(gpus, ports, ALL_NEAREST)
         if not isinstance(rule, RdmaFilter):
             return {p.id: rule for p in ports if rule == "all" or (rule == "granted" and self._holds(p))}
+        if isinstance(rule.include, tuple):
+            included = dict.fromkeys(self._named_ports(rule.include) & self.offered.ports, "named")
+        else:
+            included = self._filtered(gpus, ports, rule.include)
+        chosen = self._filtered(gpus, ports, rule, included)
+        return {port: f"{why}, in `include`" for port, why in included.items()} | chosen
+
+    def _filtered(
+        self, gpus: Sequence[Gpu], ports: Sequence[Port], rule: PortFilter, included: Collection[PortId] = ()
+    ) -> dict[PortId, str]:
+        """Return those of `ports` that a filter chooses. The view has the `included` ones in any case."""
         excluded = {port.id for name in rule.exclude for port in ports_named(name, self.inventory.ports)}
         ports = [port for port in ports if port.id not in excluded and self._passes(port, rule)]
         why = "passes the filter"
-        if rule.source:
+        if isinstance(rule, RdmaFilter) and rule.source:
             answer = sources.ports_from(
                 rule.source, self.job, self.host, self.inventory, self.inventory.ports
             )
@@ -123,13 +134,15 @@ class Selector:
         if rule.nearest is not None:
             # A spare port's VFs are just as spare, unless they are all that there is.
             usable = [port for port in ports if port.wire not in excluded] if gpus else []
-            return self._nearest(gpus, usable or ports, rule.nearest)
+            return self._nearest(gpus, usable or ports, rule.nearest, included)
         return {port.id: why for port in ports}
 
     def _holds(self, port: Port) -> bool:
         return port.id in self.granted.ports
 
-    def _nearest(self, gpus: Sequence[Gpu], ports: Sequence[Port], count: int) -> dict[PortId, str]:
+    def _nearest(
+        self, gpus: Sequence[Gpu], ports: Sequence[Port], count: int, included: Collection[PortId] = ()
+    ) -> dict[PortId, str]:
         from_source = isinstance(self.rule.gpus, GpuFilter) and self.rule.gpus.source is not None
         if self.job.running:
             ports = [p for p in ports if may_open(p.adapter.uverbs) is not False] or ports
@@ -156,7 +169,9 @@ class Selector:
         # A job's library drives verbs adapters or Slingshot's, so neither can stand in for the other.
         for kind in sorted({port.adapter.kind for port in usable}):
             rivals = [port for port in usable if port.adapter.kind == kind]
-            choice = nearest(gpus, rivals, count, self.host.sys, self.inventory, self.policy.topology)
+            choice = nearest(
+                gpus, rivals, count, self.host.sys, self.inventory, self.policy.topology, included
+            )
             self.doubts.update({doubt: doubt for doubt in choice.doubts})
             reasons |= choice.reasons
         return reasons
@@ -167,7 +182,7 @@ class Selector:
         key = adapter.address if port.use is Use.MANAGEMENT else adapter.key
         return self.job.contained and self._holds(port) and key not in self.granted.verbs
 
-    def _passes(self, port: Port, rule: RdmaFilter) -> bool:
+    def _passes(self, port: Port, rule: PortFilter) -> bool:
         adapter = port.adapter
         if rule.vf not in (None, adapter.vf) or not _has_id(adapter.function, rule.pci_id):
             return False
