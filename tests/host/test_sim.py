@@ -147,3 +147,13 @@ def test_real_tools_read_h100(h100, h100_inventory):
     assert [len(package.findall(".//object[@type='PU']")) for package in packages] == [64, 64]
     below = [{node.get("name") for node in package.iter("object")} & names for package in packages]
     assert below[0] == {f"mlx5_{n}" for n in range(4)} == names - below[1]
+
+
+@pytest.mark.parametrize("name", ["gb200", "gb300"])
+def test_hwloc_knows_a_trays_gpu_memory_from_its_cpus_memory(tmp_path, name):
+    build(NAMED[name], tmp_path)
+    env = {"HWLOC_FSROOT": str(tmp_path), "HWLOC_COMPONENTS": "-x86", "HWLOC_KEEP_NVIDIA_GPU_NUMA_NODES": "1"}
+    xml = subprocess.check_output([need_tool("lstopo-no-graphics"), "--of", "xml"], env=env)
+    nodes = ElementTree.fromstring(xml).iterfind(".//object[@type='NUMANode']")
+    kinds = {int(node.get("os_index")): node.get("subtype") for node in nodes}
+    assert kinds == {0: None, 1: None} | dict.fromkeys((2, 10, 18, 26), "GPUMemory")

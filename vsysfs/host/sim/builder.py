@@ -18,7 +18,7 @@ def build(description: Description, folder: str | os.PathLike[str]) -> None:
         if has_nvidia:
             nvidia.write_modules(out)
         peripherals.write_platform(out)
-        cpus.write_cpus(out)
+        cpus.write_cpus(out, nvidia.memory_nodes(layout))
         pci.write_pci(out, layout)
         software = peripherals.write_peripherals(out, layout)
         cards = (

@@ -25,21 +25,23 @@ def cpu_mask(host: Description, cpus: Sequence[int]) -> str:
     return format_mask(cpus, digits=-(-host.sockets * host.cores * host.threads // 4))
 
 
-def write_cpus(out: Writer) -> None:
+def write_cpus(out: Writer, gpu_nodes: Sequence[int]) -> None:
+    """`gpu_nodes` are the NUMA nodes that are GPUs' memory. They have no CPU."""
     host = out.description
     every = cpu_list(cpus_of(host, -1))
     out.attrs("devices/system/cpu", online=every, possible=every, present=every, offline="", kernel_max=8191)
-    nodes = cpu_list(range(host.sockets))
-    out.attrs("devices/system/node", online=nodes, possible=nodes, has_cpu=nodes, has_memory=nodes)
+    numbers = sorted({*range(host.sockets), *gpu_nodes})
+    nodes, sockets = cpu_list(numbers), cpu_list(range(host.sockets))
+    out.attrs("devices/system/node", online=nodes, possible=nodes, has_cpu=sockets, has_memory=nodes)
     out.attrs("devices/system/memory", block_size_bytes="80000000")
-    for node in range(host.sockets):
+    for node in numbers:
         path, cpus = f"devices/system/node/node{node}", cpus_of(host, node)
         out.bus_device("node", path)
         out.attrs(
             path,
             cpumap=cpu_mask(host, cpus),
             cpulist=cpu_list(cpus),
-            distance=" ".join("10" if other == node else "21" for other in range(host.sockets)),
+            distance=" ".join(_distance(node, other, gpu_nodes) for other in numbers),
             meminfo="\n".join(f"Node {node} {field}: {_NODE_KIB:16} kB" for field in ("MemTotal", "MemFree")),
         )
         out.settings(f"{path}/hugepages/hugepages-2048kB", nr_hugepages=0)
@@ -51,6 +53,12 @@ def write_cpus(out: Writer) -> None:
     out.proc("meminfo", [f"MemTotal:       {host.sockets * _NODE_KIB} kB", "Hugepagesize:       2048 kB"])
     model = "vendor_id\t: GenuineIntel\ncpu family\t: 6\nmodel\t\t: 143\nmodel name\t: Simulated Xeon\n"
     out.proc("cpuinfo", (f"processor\t: {cpu}\n{model}" for cpu in cpus_of(host, -1)))
+
+
+def _distance(node: int, other: int, gpu_nodes: Sequence[int]) -> str:
+    if node == other:
+        return "10"
+    return "80" if node in gpu_nodes or other in gpu_nodes else "21"
 
 
 def _write_cpu(out: Writer, cpu: int, node: int, package: list[int]) -> None:

@@ -139,6 +139,11 @@ def _grace_tray(product: str, socket: Callable[[int], Mapping[int, Card]]) -> De
     return Description(roots, product, cores=8, imex_channels=1)
 
 
+def _grace_gpu(model: str, device: int, numa: int, slot: int) -> Gpu:
+    """The first or second GPU of a socket. Its memory is a NUMA node, and the next seven are kept for MIG."""
+    return Gpu(model, device, memory_node=2 + 8 * (2 * numa + slot))
+
+
 def _behind_switch(card: Card) -> Switch:
     """The switch that a ConnectX or BlueField has built in."""
     return Switch((card,), MELLANOX, 0x197C)
@@ -146,9 +151,14 @@ def _behind_switch(card: Card) -> Switch:
 
 def gb200() -> Description:
     """A GB200 tray with ConnectX-7. Its rails and its front-end ports are all at NODE distance."""
-    gpu, rail = Gpu("NVIDIA GB200", 0x2941), _behind_switch(Nic())
+    rail = _behind_switch(Nic())
     front_end = _behind_switch(Nic("Ethernet", _BLUEFIELD_3, functions=2, addressed=True))
-    return _grace_tray("Simulated GB200 tray", lambda _: {0: rail, 2: rail, 6: front_end, 8: gpu, 9: gpu})
+
+    def socket(numa: int) -> Mapping[int, Card]:
+        first, second = (_grace_gpu("NVIDIA GB200", 0x2941, numa, slot) for slot in (0, 1))
+        return {0: rail, 2: rail, 6: front_end, 8: first, 9: second}
+
+    return _grace_tray("Simulated GB200 tray", socket)
 
 
 def gb300() -> Description:
@@ -157,12 +167,13 @@ def gb300() -> Description:
     def rail(serial: str) -> Switch:
         return _behind_switch(Nic(device=0x1023, gbps=800, planes=4, serial=serial))
 
-    def gpu(serial: str) -> Switch:
-        return Switch((DataDirect(serial), _behind_switch(Gpu("NVIDIA GB300", 0x31C2))), MELLANOX, 0x197C)
+    def gpu(serial: str, numa: int, slot: int) -> Switch:
+        card = _grace_gpu("NVIDIA GB300", 0x31C2, numa, slot)
+        return Switch((DataDirect(serial), _behind_switch(card)), MELLANOX, 0x197C)
 
     def socket(numa: int) -> Mapping[int, Card]:
         first, second = f"card{numa}a", f"card{numa}b"
-        return {0: rail(first), 2: rail(second), 8: gpu(second), 9: gpu(first)}
+        return {0: rail(first), 2: rail(second), 8: gpu(second, numa, 0), 9: gpu(first, numa, 1)}
 
     return _grace_tray("Simulated GB300 tray", socket)
 

@@ -27,6 +27,12 @@ def write_modules(out: Writer) -> None:
             out.attrs("kernel/mm/memory_peers/nv_mem", version=version)
 
 
+def memory_nodes(layout: Layout) -> list[int]:
+    """Return the NUMA nodes that are GPUs' memory."""
+    cards = (function.card for function in layout.of(d.Gpu))
+    return [card.memory_node for card in cards if isinstance(card, d.Gpu) and card.memory_node is not None]
+
+
 def write_nvidia(out: Writer, layout: Layout) -> None:
     out.proc("driver/nvidia/version", [f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {VERSION}"])
     out.proc("driver/nvidia/params", _PARAMS)
