@@ -10,7 +10,20 @@ import pytest
 import vsysfs
 
 PACKAGE = Path(vsysfs.__file__).parent
-ORDER = ["base", "oci", "mounts", "host", "policy", "view", "fs", "daemon", "engines", "report", "cli"]
+ORDER = [
+    "base",
+    "oci",
+    "mounts",
+    "host",
+    "policy",
+    "view",
+    "twin",
+    "fs",
+    "daemon",
+    "engines",
+    "report",
+    "cli",
+]
 
 
 def imports_of(path):

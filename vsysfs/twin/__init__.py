@@ -1,0 +1,1 @@
+"""Compares /sys in a view with /sys without one. `compare` in compare.py is the entry point."""
