@@ -13,6 +13,9 @@ data:
       - name: skipped-namespaces
         match: {namespace: [gpu-operator, nvidia-gpu-operator, network-operator, nvidia-network-operator]}
         skip: true
+      - name: skipped-without-devices
+        match: {namespace: [kube-system], has_devices: false}
+        skip: true
 ---
 apiVersion: apps/v1
 kind: DaemonSet

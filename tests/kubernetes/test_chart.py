@@ -17,6 +17,7 @@ from vsysfs.policy.selection.matching import first_match
 
 SAMPLES = sorted(Path(__file__).parents[2].glob("policies/*.yaml"))
 EVERYTHING = "--set=podMonitor.enabled=true,alerts.enabled=true,audit=true"
+NO_SKIPS = "--set=skipNamespaces=null,skipNamespacesWithoutDevices=null"
 
 
 def helm(*args):
@@ -27,7 +28,8 @@ def helm(*args):
 def render(*args):
     """The chart's objects, by kind."""
     result = helm("template", "vsysfs", CHART, *args)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0, result.stderr
+    assert all("policy.schema.json" in line for line in result.stderr.splitlines())  # Helm reports each link
     return {document["kind"]: document for document in YAML(typ="safe").load_all(result.stdout)}
 
 
@@ -72,9 +74,41 @@ def test_the_operators_are_skipped_whatever_the_policy(tmp_path, given):
         assert bool(view and view.skip) == skipped
 
 
+def test_kube_systems_pods_are_skipped_if_they_have_no_device_and_there_is_no_limit(tmp_path):
+    def is_skipped(*values, **facts):
+        view = first_match(policy_of(render(*values), tmp_path), Container("id", **facts))
+        return bool(view and view.skip)
+
+    assert is_skipped(namespace="kube-system")
+    assert not is_skipped(namespace="kube-system", has_devices=True)
+    assert not is_skipped("--set=policy.limit.gpus=0", namespace="kube-system")
+
+
+def test_a_misspelled_key_in_a_file_is_refused(tmp_path):
+    (tmp_path / "site.yaml").write_bytes(
+        b"\xef\xbb\xbfversion: 1\r\nviews:\r\n  - name: a\r\n    gpu: all\r\n"
+    )
+    result = helm("template", "vsysfs", CHART, f"--set-file=policy={tmp_path}/site.yaml")
+    assert result.returncode and "policy.views[0].gpu: unknown key" in result.stderr
+
+
+def test_the_usual_values_reach_the_daemon_set():
+    rendered = render(
+        "--set=podLabels.team=hpc,image.digest=sha256:abc,serviceAccount.create=true",
+        "--set=extraArgs={--nri-socket,/var/run/nri/other.sock},updateStrategy.type=OnDelete",
+    )
+    pod = pod_of(rendered)
+    [container] = pod["spec"]["containers"]
+    assert pod["metadata"]["labels"]["team"] == "hpc"
+    assert container["image"] == "vsysfs@sha256:abc"
+    assert container["args"][2:] == ["--nri-socket", "/var/run/nri/other.sock"]
+    assert pod["spec"]["serviceAccountName"] == rendered["ServiceAccount"]["metadata"]["name"] == "vsysfs"
+    assert rendered["DaemonSet"]["spec"]["updateStrategy"] == {"type": "OnDelete"}
+
+
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
 def test_a_policy_file_comes_through_unchanged(tmp_path, sample):
-    policy = policy_of(render(f"--set-file=policy={sample}", "--set=skipNamespaces=null"), tmp_path)
+    policy = policy_of(render(f"--set-file=policy={sample}", NO_SKIPS), tmp_path)
     assert dict(policy) == dict(load_policy(sample))
 
 
@@ -94,6 +128,15 @@ def test_audit_and_topology_reach_the_policy_and_roll_the_pods(tmp_path):
         ("--set=podMonitor.enabled=true,metrics.enabled=false", "needs metrics.enabled"),
         ("--set-literal=policy=views: [", "policy: "),
         ("--set-literal=policy=views: [{name: a, match: {labels: {v: 1.10}}}]", "reads as 1.1 in quotes"),
+        ("--set=policy.unmached=skip", "policy.unmached: unknown key; allowed: audit, "),
+        ("--set=policy.views[0].name=a,policy.views[0].rdma.neerest=1", "views[0].rdma.neerest: unknown key"),
+        ("--set-literal=policy=views: [{name: a, mach: {}}]", "policy.views[0].mach: unknown key"),
+        (
+            "--set-literal=policy=limit: {gpus: {from: slrum}}",
+            'policy.limit.gpus.from: "slrum" is not allowed',
+        ),
+        ("--set-literal=policy=views: [{match: {}}]", "policy.views[0].name: is missing"),
+        ("--set=image.digest=latest", "digest"),
     ],
 )
 def test_a_mistake_is_named(argument, words):

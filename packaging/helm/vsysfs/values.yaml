@@ -1,6 +1,7 @@
 image:
   repository: ""  # required: where you pushed the image that the Containerfile builds
   tag: ""  # default: the chart's appVersion
+  digest: ""  # such as sha256:...; takes the place of the tag
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -13,6 +14,10 @@ topology: ""
 audit: false
 # Drivers and device plugins must see the whole node. This becomes the policy's first view.
 skipNamespaces: [gpu-operator, nvidia-gpu-operator, network-operator, nvidia-network-operator]
+# In these, only the containers that were granted no device are left alone. Not used if the policy has a `limit`.
+skipNamespacesWithoutDevices: [kube-system]
+# Further arguments of `vsysfs serve`.
+extraArgs: []
 
 # Nodes with an NVIDIA GPU: by the GPU operator's label, or by those of Node Feature Discovery.
 # For all nodes: --set affinity=null.
@@ -29,6 +34,21 @@ tolerations:
   - operator: Exists
 priorityClassName: system-node-critical
 podAnnotations: {}
+podLabels: {}
+
+# The daemon never calls the API server. An account serves only to be admitted, as by OpenShift's constraints.
+serviceAccount:
+  create: false
+  name: ""  # default: the release's name with `create`, and otherwise the namespace's default account
+  annotations: {}
+
+# The new pod takes the views over from the old one, so both must run at once.
+# With maxSurge 0 or OnDelete, pods see the whole node from the old daemon's end until the new one's start.
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate:
+    maxSurge: 1
+    maxUnavailable: 0
 
 # No limits: a daemon that is throttled or killed stalls /sys for every job on the node.
 resources:

@@ -9,7 +9,11 @@ name: {{ .Release.Name | quote }}
 namespace: {{ .Release.Namespace | quote }}
 {{- end }}
 
-{{/* The site's policy, with what the values `audit`, `topology` and `skipNamespaces` add. */}}
+{{- define "vsysfs.serviceAccount" -}}
+{{ .Values.serviceAccount.name | default (ternary .Release.Name "" .Values.serviceAccount.create) }}
+{{- end }}
+
+{{/* The site's policy, with what the values `audit`, `topology` and `skipNamespaces...` add. */}}
 {{- define "vsysfs.policy" -}}
 {{- $policy := deepCopy (.Values.policy | default dict) }}
 {{- if kindIs "string" $policy }}
@@ -20,12 +24,23 @@ namespace: {{ .Release.Namespace | quote }}
 {{- with regexFind `(?m)(: |- )[0-9]+\.[0-9]+$` (toYaml $policy) }}
   {{- fail (printf "policy: put the value that Helm reads as %s in quotes" (substr 2 -1 .)) }}
 {{- end }}
+{{- $schema := .Files.Get "policy.schema.json" | fromJson }}
+{{- with include "vsysfs.mistake" (dict "value" $policy "schema" $schema "root" $schema "path" "policy") }}
+  {{- fail (splitList "\n" . | first) }}
+{{- end }}
 {{- $policy = merge $policy (dict "version" 1) }}
 {{- if .Values.audit }}{{ $_ := set $policy "audit" true }}{{ end }}
 {{- if .Values.topology }}{{ $_ := set $policy "topology" "topology.xml" }}{{ end }}
-{{- with .Values.skipNamespaces }}
-  {{- $view := dict "name" "skipped-namespaces" "match" (dict "namespace" .) "skip" true }}
-  {{- $_ := set $policy "views" (prepend ($policy.views | default list) $view) }}
+{{- $views := $policy.views | default list }}
+{{- if kindIs "map" $views }}{{ $views = list $views }}{{ end }}
+{{- /* A `limit` must reach the device plugins, or they would offer devices that no pod can have. */}}
+{{- with and (not $policy.limit) .Values.skipNamespacesWithoutDevices }}
+  {{- $match := dict "namespace" . "has_devices" false }}
+  {{- $views = prepend $views (dict "name" "skipped-without-devices" "match" $match "skip" true) }}
 {{- end }}
+{{- with .Values.skipNamespaces }}
+  {{- $views = prepend $views (dict "name" "skipped-namespaces" "match" (dict "namespace" .) "skip" true) }}
+{{- end }}
+{{- with $views }}{{ $_ := set $policy "views" . }}{{ end }}
 {{- toYaml $policy }}
 {{- end }}

@@ -8,14 +8,16 @@ spec:
     matchLabels:
       {{- include "vsysfs.labels" . | nindent 6 }}
   updateStrategy:
-    type: RollingUpdate
-    rollingUpdate:
-      maxSurge: 1
-      maxUnavailable: 0
+    {{- /* The API server refuses `rollingUpdate` beside OnDelete. */}}
+    {{- $strategy := .Values.updateStrategy }}
+    {{- toYaml (ternary (pick $strategy "type") $strategy (eq $strategy.type "OnDelete")) | nindent 4 }}
   template:
     metadata:
       labels:
         {{- include "vsysfs.labels" . | nindent 8 }}
+        {{- range $key, $value := omit .Values.podLabels "app.kubernetes.io/name" "app.kubernetes.io/instance" }}
+        {{ $key | quote }}: {{ $value | quote }}
+        {{- end }}
       annotations:
         {{- /* So that a new policy rolls the pods. */}}
         checksum/policy: {{ include (print .Template.BasePath "/configmap.yaml") . | sha256sum | quote }}
@@ -26,6 +28,9 @@ spec:
       hostPID: true
       hostNetwork: true
       automountServiceAccountToken: false
+      {{- with include "vsysfs.serviceAccount" . }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       terminationGracePeriodSeconds: 120
       {{- range $key := list "priorityClassName" "affinity" "nodeSelector" "tolerations" "imagePullSecrets" }}
       {{- with get $.Values $key }}
@@ -35,15 +40,23 @@ spec:
       containers:
         - name: vsysfs
           {{- $repository := required "set image.repository to where you pushed the image" .Values.image.repository }}
+          {{- if .Values.image.digest }}
+          image: {{ printf "%s@%s" $repository .Values.image.digest | quote }}
+          {{- else }}
           image: {{ printf "%s:%v" $repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          {{- end }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [vsysfs, serve, --nri, --take-over, --on-stop, detach, --policy, /etc/vsysfs/policy.yaml]
+          {{- $args := toStrings .Values.extraArgs }}
           {{- if .Values.metrics.enabled }}
           {{- /* No `ports`: on the host's network, the scheduler would keep a new pod from joining the old one. */}}
-          args: [--metrics, "[$(NODE_ADDRESS)]:{{ .Values.metrics.port }}"]
+          {{- $args = concat (list "--metrics" (printf "[$(NODE_ADDRESS)]:%v" .Values.metrics.port)) $args }}
           env:
             - name: NODE_ADDRESS
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+          {{- end }}
+          {{- with $args }}
+          args: {{ toJson . }}
           {{- end }}
           securityContext:
             privileged: true
