@@ -7,7 +7,9 @@ spec:
   selectors:
     - cel: {expression: 'device.driver == "dra.net"'}
     - cel: {expression: 'device.attributes["dra.net"].?rdma.orValue(false)'}
-    - cel: {expression: 'device.attributes["dra.net"].?encapsulation.orValue("") == "infiniband"'}
+    # Leaves out RoCE. dranet sets `encapsulation` only from a netdev, and an adapter may have none:
+    # on a host without IPoIB, or in a rootless node.
+    - cel: {expression: 'device.attributes["dra.net"].?encapsulation.orValue("infiniband") == "infiniband"'}
 ---
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
