@@ -31,14 +31,16 @@ class Node:
 
     cgroup = ""
 
-    def __init__(self, podman, *flags, share=()):
+    def __init__(self, podman, *flags, share=(), host_network=False):
         self._outer, self.folder = podman.sandbox, podman.sandbox.folder
+        self._host_network = host_network
         shared = ["/usr", sys.prefix, sys.base_prefix, lab_dir(), self.folder, *share]
         self._pid = podman.start(
             *(f"--volume={path}:{path}:ro" for path in dict.fromkeys(map(str, shared))),
             *(f"--tmpfs={path}:notmpcopyup" for path in ("/usr/local", "/usr/lib/systemd/system")),
             *("--entrypoint=/init", *flags),
             privileged=True,
+            host_network=host_network,
             rootfs=self._make_rootfs(),
         ).pid
         for target in ("sysinit", "basic", "multi-user", "shutdown"):
@@ -76,7 +78,8 @@ class Node:
 
     def run(self, argv, *, env=None, **options):
         variables = [f"{name}={value}" for name, value in ({"PATH": SYSTEM_PATH} | (env or {})).items()]
-        enter = ["nsenter", f"--target={self._pid}", "--user", "--mount", "--net", "--pid", "--ipc", "--uts"]
+        enter = ["nsenter", f"--target={self._pid}", "--user", "--mount", "--pid", "--ipc", "--uts"]
+        enter += [] if self._host_network else ["--net"]
         return self._outer.run([*enter, "env", "-i", *variables, *argv], user=True, **options)
 
     def sh(self, script, **options):

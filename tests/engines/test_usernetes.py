@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines.compose import CHECKOUT, node_of, render, run_flags
-from tests.engines.node import BASE_SPEC, NodesContainerd
+from tests.engines.compose import CHECKOUT, FORK, node_of, render, run_flags
+from tests.engines.node import BASE_SPEC, Node, NodesContainerd
 from tests.support.cri_views import LOOK, Seen, nodes_for, seen_at_start, seen_by, view_of
 from tests.support.needs import need_tool
 from tests.support.podman import Podman
 from tests.support.sandbox import UID, VSYSFS, Sandbox
 from tests.test_packaging import PROXIES, debian  # noqa: F401
 from vsysfs.base.errors import BadInput
-from vsysfs.engines.usernetes import VENV
+from vsysfs.engines.usernetes_image import VENV
 from vsysfs.oci.hook_entry import is_ours
 
 EXAMPLE = Path(__file__).parents[2] / "examples/usernetes"
@@ -38,7 +38,8 @@ def test_compose_merges_the_override_and_passes_the_jobs_variables(checkout):
     assert checkout.install("usernetes").changes == []
 
     node = render(checkout.root, **JOB)["node"]
-    assert node["environment"] == {"KUBECONFIG": "/etc/kubernetes/admin.conf", "SLURM_STEP_GPUS": None, **JOB}
+    unset = {"SLURM_STEP_GPUS": None, "SLURM_JOB_ID": None}
+    assert node["environment"] == {"KUBECONFIG": "/etc/kubernetes/admin.conf", **unset, **JOB}
     assert all(os.path.exists(volume["source"]) for volume in node["volumes"] if volume["type"] == "bind")
     assert {"/usernetes", "/run", POLICY} < {volume["target"] for volume in node["volumes"]}
     dockerfile = Path(node["build"]["context"], node["build"]["dockerfile"]).read_text()
@@ -87,6 +88,43 @@ def test_refusals(checkout, files, cause):
     with pytest.raises(BadInput, match=cause):
         checkout.install("usernetes", policy=str(checkout / "/policy.yaml"))
     assert checkout.snapshot() == before
+
+
+def test_a_fork_is_told_to_build_its_images_and_to_pass_the_jobs_variables(machine):
+    machine.write(FORK)
+    before = machine.snapshot()
+    outcome = machine.install("usernetes", policy=POLICY)
+    assert [step.partition("  #")[0] for step in outcome.steps] == [
+        "podman build -f Dockerfile -t usernetes_node .",
+        "podman build -f Dockerfile.dra -t usernetes_dra .",
+        "make up",
+    ]
+    [note] = outcome.notes
+    assert note.endswith("systemctl --user import-environment SLURM_JOB_GPUS SLURM_STEP_GPUS SLURM_JOB_ID")
+    assert all("pyfuse3" in (machine / name).read_text() for name in ("Dockerfile", "Dockerfile.dra"))
+    assert machine.install("usernetes")[:2] == ([], [])
+    machine.uninstall("usernetes")
+    assert machine.snapshot() == before
+
+
+def test_a_drivers_default_command_is_kept_and_an_edited_override_is_unwired(machine):
+    compose = FORK["/docker-compose.yaml"].replace("    command:", "    x-command:")
+    dockerfile = FORK["/Dockerfile.dra"] + 'CMD ["echo $HOME"]\n'
+    machine.write(FORK | {"/docker-compose.yaml": compose, "/Dockerfile.dra": dockerfile})
+    before = render(machine.root)
+    machine.install("usernetes", policy=POLICY)
+    assert render(machine.root)["dranet"]["command"] == ["echo $$HOME"]
+
+    (machine / OVERRIDE).write_text((machine / OVERRIDE).read_text() + "# later\n")
+    machine.uninstall("usernetes")
+    assert render(machine.root) == before
+
+
+def test_a_driver_that_cannot_be_wired_is_named(machine):
+    machine.write(FORK | {"/Dockerfile.dra": "FROM localhost/driver\n"})
+    notes = machine.install("usernetes", policy=POLICY).notes
+    assert "The service dranet still sees all of the host's devices" in notes[0]
+    assert "vsysfs" not in json.dumps(render(machine.root)["dranet"])
 
 
 def test_the_job_script_takes_the_cluster_down_whatever_happens(tmp_path):
@@ -155,6 +193,34 @@ def test_a_rootless_node_and_its_pods(checkout, sandbox, host):
         assert (seen_by(node), seen_by(first)) == (JOBS_DEVICES, view_of([5], [2]))
         assert seen_at_start(pod(privileged=True)) == JOBS_DEVICES
         assert node.sh(f"umount {BASE_SPEC}; cat {BASE_SPEC}") == kinds_spec
+
+
+def test_a_forks_driver_finds_only_the_jobs_adapters(machine, sandbox, host):
+    machine.write(FORK)
+    machine.install("usernetes", policy=POLICY)
+    services = render(machine.root, **JOB)
+    service = services["dranet"]
+    with Podman(sandbox, user=True, hooks={}) as podman:
+        podman.start(*run_flags(services["node"]))  # which furnishes the /run that they share
+        driver = node_of(podman, service, host_network=True)
+        argv = [*service["entrypoint"], *service["command"]]
+        argv.insert(argv.index("--"), f"--host={host}")
+        found = driver.run(argv, env=JOB).stdout.split()
+    folders = {"/sys/class/infiniband:", "/dev/infiniband:"}
+    assert set(found) == folders | JOBS_DEVICES.adapters | JOBS_DEVICES.rdma_nodes
+
+
+@pytest.mark.parametrize(("on_error", "state"), [("fail", "failed"), ("skip", "active")])
+def test_a_node_on_an_old_image_says_so(checkout, sandbox, on_error, state):
+    checkout.install("usernetes", on_error=on_error)
+    with Podman(sandbox, user=True, hooks={}) as podman:
+        node = Node(podman, *run_flags(render(checkout.root)["node"]))
+        node.write_unit("containerd.service", "[Service]\nExecStart=/usr/bin/sleep 600\n")
+        node.boot()
+        assert (
+            node.sh("systemctl start containerd || :; systemctl is-active containerd || :").strip() == state
+        )
+        assert "build it again" in node.log
 
 
 @pytest.mark.on_request

@@ -2,171 +2,207 @@
 
 Each pod mounts a sysfs of its own, which the kernel allows only if the node's was covered from the node's own
 user namespace. The node keeps /etc, /opt and /var in volumes that outlive it, so ours is all in /usr/local.
+
+Some sites run a DRA driver as a second service, which shares kubelet's folder with the node. That driver must
+offer only what the node has, so it runs under a daemon of its own, with the same limit.
 """
 
-import importlib.metadata
-import io
 import os
+import posixpath
 import shlex
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-
 import vsysfs
-from vsysfs.base.errors import BadInput, describe
+from vsysfs.base.errors import BadInput
 from vsysfs.base.runtime_dir import SYSTEM
+from vsysfs.engines.compose_file import literal, override_path, read_compose, volume_targets, write_compose
 from vsysfs.engines.formats import ConfigFile, text_of
 from vsysfs.engines.service import UNIT, command_line, serve_command, unit_text
+from vsysfs.engines.usernetes_image import PYTHON, SOURCE, add_step, list_instruction, remove_step
 from vsysfs.engines.wiring import HEADER, Setup
 from vsysfs.policy.file.model import Policy
+from vsysfs.policy.selection.limit_job import limit_variables
 from vsysfs.policy.selection.sources import SOURCES
 
 FOLDER = "/vsysfs.d"
 RECORD = f"{FOLDER}/installed.json"
-VENV = "/usr/local/lib/vsysfs/venv"
-SOURCE = "/usr/local/lib/vsysfs/source"
 UNITS = "/usr/local/lib/systemd/system"
-_NODE = ("services", "node")
+_NODE = "node"
 _DOCKERFILE = "/Dockerfile"
-_BEGIN, _END = "\n# Added by `vsysfs install usernetes`, from here ...\n", "# ... to here.\n"
 _UNIT_FILE, _DROP_IN = f"{FOLDER}/units/{UNIT}", f"{FOLDER}/units/containerd.service.d/vsysfs.conf"
-_BUILD_TOOLS = "gcc libc6-dev libfuse3-dev pkg-config python3-dev"
-# Compose reads only the first of these that exists.
-_OVERRIDES = [f"/{name}.override.{end}" for name in ("compose", "docker-compose") for end in ("yml", "yaml")]
+#: A tmpfs for a driver's daemon. Its /run may be the node's, where another daemon keeps its files.
+_DRIVERS_STATE = "/usr/local/lib/vsysfs/run"
+_OLD_IMAGE = "vsysfs: the image of this node was built before vsysfs was installed; build it again"
 
 
 def wire(setup: Setup) -> None:
     files = setup.files
-    dockerfile = text_of(files, _DOCKERFILE)
-    if not dockerfile or _read_yaml(setup, "/docker-compose.yaml").get(dict, *_NODE) is None:
+    compose = read_compose(files, "/docker-compose.yaml")
+    if not text_of(files, _DOCKERFILE) or compose.get(dict, "services", _NODE) is None:
         raise BadInput(f"{files.root}: not a checkout of Usernetes; run this in one, or name it with --root")
-    variables = _limit_variables(setup.policy)
-    if not setup.policy.limit:
-        setup.notes.append("With no `limit` in a --policy, the node itself sees all of the host's devices.")
+    _check_sources(setup.policy)
+    path = override_path(files)
+    override = read_compose(files, path)
+    if "build" in override.make(dict, "services", _NODE):
+        raise BadInput(f"{override.name}: it builds a node of its own; put those steps in Dockerfile")
 
-    # Not in a file of our own: podman-compose 1.0 cannot merge an override's `build` with theirs.
-    files.write(_DOCKERFILE, dockerfile.removesuffix("\n") + "\n" + _BEGIN + _image_step() + _END)
+    variables = limit_variables(setup.policy)
     files.write(_UNIT_FILE, _daemon_unit(setup, variables))
     files.write(_DROP_IN, _containerd_drop_in(setup))
+    _wire_image(setup, compose, _NODE, _DOCKERFILE)
+    _wire_service(setup, override, _NODE, _bind(f".{FOLDER}/units", UNITS))
+    if setup.policy.limit:
+        for name in _drivers(compose):
+            _wire_driver(setup, compose, override, name)
+    else:
+        setup.notes.append("With no `limit` in a --policy, the node itself sees all of the host's devices.")
+    write_compose(files, path, override)
 
-    path = _override_path(setup)
-    override = _read_yaml(setup, path)
-    node = override.make(dict, *_NODE)
-    if "build" in node:
-        raise BadInput(f"{override.name}: it builds a node of its own; put those steps in Dockerfile")
-    override.make(list, *_NODE, "volumes").extend(_volumes(setup))
-    # With no value, Compose passes on the variable of whoever runs `make up`: the job.
-    for name in variables:
-        if not isinstance(node.get("environment"), list):
-            override.make(dict, *_NODE, "environment").setdefault(name, None)
-        elif not any(str(entry).partition("=")[0] == name for entry in node["environment"]):
-            node["environment"].append(name)
-    _write_yaml(setup, path, override)
+    if variables and files.matching("/service/*.service"):
+        setup.notes.append(
+            "The units in service/ do not get a job's variables. Before one starts, run this in the job, "
+            f"on the same host: systemctl --user import-environment {' '.join(variables)}"
+        )
 
 
 def unwire(setup: Setup) -> None:
     files = setup.files
     files.write(_UNIT_FILE, None)
     files.write(_DROP_IN, None)
-    above, begin, rest = text_of(files, _DOCKERFILE).partition(_BEGIN)
-    if begin:
-        if _END not in rest:
-            raise BadInput(f"{files.shown(_DOCKERFILE)}: vsysfs's step has lost its last line; remove it")
-        files.write(_DOCKERFILE, above + rest.partition(_END)[2])
+    for dockerfile in {_DOCKERFILE, *(change.path for change in setup.earlier)}:
+        remove_step(files, dockerfile)
 
-    path = _override_path(setup)
-    override = _read_yaml(setup, path)
-    volumes = override.get(list, *_NODE, "volumes") or []
-    if not (ours := [volume for volume in volumes if isinstance(volume, dict) and "x-vsysfs" in volume]):
-        return
-    for volume in ours:
-        volumes.remove(volume)
-    environment = override.make(dict, *_NODE).get("environment") or []
-    for change in setup.earlier:
-        for name in list(environment) if change.path == path else ():
-            if str(name) in (change.after or "") and str(name) not in (change.before or ""):
-                del environment[environment.index(name) if isinstance(environment, list) else name]
-    for key in ("volumes", "environment"):
-        override.drop_empty(*_NODE, key)
-    _write_yaml(setup, path, override)
+    path = override_path(files)
+    override = read_compose(files, path)
+    wired = [name for name in override.get(dict, "services") or () if _our_volumes(override, name)]
+    for name in wired:
+        _unwire_service(setup, override, name)
+    if wired:
+        write_compose(files, path, override)
 
 
-def _limit_variables(policy: Policy) -> list[str]:
-    """Return the variables that `limit` reads. Raises BadInput for a source that no variable can carry."""
+def _check_sources(policy: Policy) -> None:
+    """Raise BadInput if `limit` has a source that no variable can carry into the node."""
     sources = policy.limit.sources if policy.limit else {}
     if unusable := [source for key, source in sources.items() if not SOURCES[key][source].variables]:
         raise BadInput(
             f"{policy.where('limit')}: `from: {min(unusable)}` cannot tell the job's devices from inside "
             "a node; use slurm or flux, or name the devices"
         )
-    return [name for key, source in sources.items() for name in SOURCES[key][source].variables]
 
 
-def _image_step() -> str:
-    """Return the step that installs what vsysfs needs. The package is a volume, so it is the host's."""
-    needs = [need for need in importlib.metadata.requires("vsysfs") or () if "extra ==" not in need]
-    steps = [
-        "apt-get update",
-        f"apt-get install -y --no-install-recommends fuse3 libudev1 python3-venv {_BUILD_TOOLS}",
-        f"python3 -m venv {VENV}",
-        f"{VENV}/bin/pip install --no-cache-dir {shlex.join(needs)}",
-        f'echo {SOURCE} >"$(echo {VENV}/lib/python3*/site-packages)/vsysfs.pth"',
-        f"printf '#!/bin/sh\\nexec {VENV}/bin/python -P -m vsysfs \"$@\"\\n' >/usr/local/bin/vsysfs",
-        "chmod 755 /usr/local/bin/vsysfs",
-        f"apt-get purge -y --auto-remove {_BUILD_TOOLS}",
-    ]
-    return "RUN " + " \\\n  && ".join(steps) + "\n"
+def _wire_image(setup: Setup, compose: ConfigFile, name: str, dockerfile: str) -> None:
+    """Add our step to a service's Dockerfile, and tell the user to build it if `make up` will not."""
+    add_step(setup.files, dockerfile)
+    service = compose.get(dict, "services", name) or {}
+    if "build" not in service and any(change.path == dockerfile for change in setup.files.changes()):
+        build = ["podman", "build", "-f", dockerfile.lstrip("/"), "-t", str(service.get("image")), "."]
+        setup.steps.append(f"{shlex.join(build)}  # or as your site builds it: `make up` does not")
+
+
+def _wire_service(setup: Setup, override: ConfigFile, name: str, volume: dict[str, Any]) -> None:
+    """Give a service `volume`, the package, the policy and the job's variables."""
+    volumes = [volume, _bind(os.path.dirname(vsysfs.__file__), f"{SOURCE}/vsysfs")]
+    # Under their own paths, so that messages name files that the user knows.
+    for path in (setup.policy_path, setup.policy.topology and os.path.abspath(setup.policy.topology.path)):
+        if path:
+            volumes.append(_bind(path, path))
+    override.make(list, "services", name, "volumes").extend(volumes)
+
+    # With no value, Compose passes on the variable of whoever runs `make up`: the job.
+    service = override.make(dict, "services", name)
+    for variable in limit_variables(setup.policy):
+        if not isinstance(service.get("environment"), list):
+            override.make(dict, "services", name, "environment").setdefault(variable, None)
+        elif not any(str(entry).partition("=")[0] == variable for entry in service["environment"]):
+            service["environment"].append(variable)
+
+
+def _unwire_service(setup: Setup, override: ConfigFile, name: str) -> None:
+    service = override.make(dict, "services", name)
+    for volume in _our_volumes(override, name):
+        service["volumes"].remove(volume)
+    if PYTHON in (service.get("entrypoint") or ()):
+        del service["entrypoint"]
+    if service.pop("x-vsysfs-command", None):
+        service.pop("command", None)
+    environment = service.get("environment") or []
+    for change in setup.earlier:
+        for entry in list(environment) if change.path == override_path(setup.files) else ():
+            if str(entry) in (change.after or "") and str(entry) not in (change.before or ""):
+                del environment[environment.index(entry) if isinstance(environment, list) else entry]
+    for key in ("volumes", "environment"):
+        override.drop_empty("services", name, key)
+
+
+def _our_volumes(override: ConfigFile, name: str) -> list[dict[str, Any]]:
+    volumes = override.get(list, "services", name, "volumes") or []
+    return [volume for volume in volumes if isinstance(volume, dict) and "x-vsysfs" in volume]
+
+
+def _bind(source: str, target: str) -> dict[str, Any]:
+    paths = {"source": literal(source), "target": literal(target)}
+    return {"type": "bind", **paths, "read_only": True, "x-vsysfs": True}
+
+
+def _drivers(compose: ConfigFile) -> list[str]:
+    """Return the other services that have the node's /var, and so can offer devices to its kubelet."""
+    shared = {pair for pair in volume_targets(compose, _NODE) if pair[1] == "/var"}
+    others = [name for name in compose.get(dict, "services") or () if name != _NODE]
+    return [name for name in others if shared & volume_targets(compose, name)]
+
+
+def _wire_driver(setup: Setup, compose: ConfigFile, override: ConfigFile, name: str) -> None:
+    """Start a service's program under `serve --node`, or tell the user why that cannot be done."""
+    files, service = setup.files, compose.get(dict, "services", name) or {}
+    own = override.get(dict, "services", name) or {}
+    dockerfile = _dockerfile_of(service)
+    entrypoint = service.get("entrypoint") or list_instruction(files, dockerfile, "ENTRYPOINT")
+    if "entrypoint" in own:
+        obstacle = f"{override.name} gives it an entrypoint"
+    elif not service.get("privileged"):
+        obstacle = "it is not privileged"
+    elif not text_of(files, dockerfile) or not entrypoint:
+        obstacle = f"there is no {files.shown(dockerfile)} with an ENTRYPOINT in list form"
+    else:
+        if dockerfile != _DOCKERFILE:
+            _wire_image(setup, compose, name, dockerfile)
+        _wire_service(setup, override, name, {"type": "tmpfs", "target": _DRIVERS_STATE, "x-vsysfs": True})
+        serve = serve_command(PYTHON, f"{_DRIVERS_STATE}/vsysfs", setup.policy_path, None)
+        program = shlex.split(entrypoint) if isinstance(entrypoint, str) else entrypoint
+        ours = override.make(dict, "services", name)
+        ours["entrypoint"] = [*map(literal, serve), "--node", "--", *program]
+        # Compose drops the image's CMD from a service that has an entrypoint.
+        uses_cmd = not ({"entrypoint", "command"} & service.keys() or "command" in ours)
+        if uses_cmd and (command := list_instruction(files, dockerfile, "CMD")):
+            ours.update({"command": list(map(literal, command)), "x-vsysfs-command": True})
+        return
+    setup.notes.append(
+        f"The service {name} still sees all of the host's devices, because {obstacle}. If it offers devices "
+        "to pods, give it the node's view: see examples/usernetes/beside.yaml."
+    )
+
+
+def _dockerfile_of(service: dict[str, Any]) -> str:
+    """Return a service's Dockerfile. With no `build`, that of the image usernetes_dra is Dockerfile.dra."""
+    match service.get("build"):
+        case dict(build):
+            path = f"{build.get('context', '.')}/{build.get('dockerfile', 'Dockerfile')}"
+        case str(context):
+            path = f"{context}/Dockerfile"
+        case _:
+            path = f"Dockerfile.{str(service.get('image')).partition(':')[0].rpartition('_')[2]}"
+    return posixpath.normpath(f"/{path}")
 
 
 def _daemon_unit(setup: Setup, variables: list[str]) -> str:
-    command = [*serve_command(f"{VENV}/bin/python", SYSTEM, setup.policy_path, setup.metrics), "--node"]
+    command = [*serve_command(PYTHON, SYSTEM, setup.policy_path, setup.metrics), "--node"]
     return unit_text(command, *(f"PassEnvironment={name}" for name in variables))
 
 
 def _containerd_drop_in(setup: Setup) -> str:
-    wire = [f"{VENV}/bin/python", "-P", "-m", "vsysfs.engines.node", setup.on_error]
-    start = command_line([*wire, *([setup.policy_path] if setup.policy_path else [])])
+    wire = [PYTHON, "-P", "-m", "vsysfs.engines.node", setup.on_error]
+    wire += [setup.policy_path] if setup.policy_path else []
+    script = f'[ -x "$0" ] && exec "$0" "$@"; echo "{_OLD_IMAGE}" >&2; exit {int(setup.on_error == "fail")}'
+    start = command_line(["/bin/sh", "-c", script, *wire])
     return f"{HEADER}[Unit]\nWants={UNIT}\nAfter={UNIT}\n\n[Service]\nExecStartPre={start}\n"
-
-
-def _volumes(setup: Setup) -> list[dict[str, Any]]:
-    binds = {f".{FOLDER}/units": UNITS, os.path.dirname(vsysfs.__file__): f"{SOURCE}/vsysfs"}
-    # Under their own paths, so that messages name files that the user knows.
-    for path in (setup.policy_path, setup.policy.topology and os.path.abspath(setup.policy.topology.path)):
-        if path:
-            binds[path.replace("$", "$$")] = path.replace("$", "$$")
-    return [
-        {"type": "bind", "source": source, "target": target, "read_only": True, "x-vsysfs": True}
-        for source, target in binds.items()
-    ]
-
-
-def _override_path(setup: Setup) -> str:
-    return next((path for path in _OVERRIDES if setup.files.read(path) is not None), _OVERRIDES[-1])
-
-
-def _yaml() -> YAML:
-    yaml = YAML()
-    yaml.preserve_quotes = True
-    yaml.width = 4096
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    return yaml
-
-
-def _read_yaml(setup: Setup, path: str) -> ConfigFile:
-    name = setup.files.shown(path)
-    try:
-        data = _yaml().load(text_of(setup.files, path))
-    except (YAMLError, RecursionError) as error:
-        raise BadInput(f"{name}: not valid YAML: {' '.join(describe(error).split())}") from None
-    return ConfigFile(name, {} if data is None else data)
-
-
-def _write_yaml(setup: Setup, path: str, document: ConfigFile) -> None:
-    text = io.StringIO()
-    old = text_of(setup.files, path)
-    if _yaml().load(old) is None and old.strip():  # only comments, which have no node to hang on
-        print(old.rstrip(), file=text)
-    _yaml().dump(document.data, text)
-    setup.files.write(path, text.getvalue())
