@@ -4,7 +4,8 @@ import signal
 
 import pytest
 
-from tests.support.containerd import SERIES, Containerd
+from tests.support.containerd import CONFIG, SERIES, Containerd
+from tests.support.containers import program
 from tests.support.cri import CriError
 from tests.support.cri_views import (
     LOOK,
@@ -240,3 +241,29 @@ def test_a_successor_is_left_the_whole_host_and_takes_over(node, h100):
     assert seen_by(plugin)[:2] == view_of([0], [4])[:2]
     assert len(new.views()) == 3
     assert problems(new) == ""
+
+
+def test_cruns_folder_masks_stay_under_nri(node, h100):
+    """From 1.24 on, crun masks a folder with a bind of an empty one."""
+    runtime = Containerd(node)
+    runc = 'plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc'
+    crun = program("crun", new=True)
+    # It refuses a machine that has both versions of cgroups.
+    node.sh("! mountpoint -q /sys/fs/cgroup/unified || umount -l /sys/fs/cgroup/unified")
+    with node.path(CONFIG).open("a") as config:
+        config.write(f'[{runc}]\nruntime_type = "io.containerd.runc.v2"\noptions.BinaryName = "{crun}"\n')
+    runtime.start()
+    nri_daemon(node, host=h100)
+    container = runtime.run(devices=nodes_for([5], [2]), masked=["/sys/kernel/irq"])
+    assert ".empty-directory" in container.sh("cat /proc/self/mountinfo")
+    assert container.ls("/sys/class/infiniband") == {"mlx5_2"}
+    assert container.ls("/sys/kernel/irq") == set()
+
+
+def test_a_device_plugin_that_is_not_privileged_is_left_alone(node, h100):
+    runtime = Containerd(node).start()
+    daemon = nri_daemon(node, host=h100)
+    plugin = runtime.run(namespace="aws", binds=["/dev/infiniband"])
+    assert not has_view(plugin)
+    assert len([name for name in plugin.ls("/dev/infiniband") if name.startswith("uverbs")]) == 18
+    assert "left alone: a node agent" in daemon.log

@@ -110,9 +110,11 @@ class Pod:
         self.runtime = runtime
         self.name = f"pod-{secrets.token_hex(3)}"
         self._namespaces = {"pid": 1, "network": _NODE if host_network else 0}
+        # kubelet repeats the names as labels, and CRI-O reads only those.
+        self._names = {"io.kubernetes.pod.name": self.name, "io.kubernetes.pod.namespace": namespace}
         self.config = {
             "metadata": {"name": self.name, "uid": self.name, "namespace": namespace},
-            "labels": labels,
+            "labels": self._names | (labels or {}),
             "annotations": annotations,
             "log_directory": f"/run/pods/{self.name}",
             "linux": {
@@ -122,7 +124,9 @@ class Pod:
         }
         self.id = runtime.call("RunPodSandbox", config=self.config).pod_sandbox_id
 
-    def create(self, name="main", *, devices=(), binds=(), cdi=(), env=None, privileged=False, first=":"):
+    def create(
+        self, name="main", *, devices=(), binds=(), cdi=(), env=None, privileged=False, masked=(), first=":"
+    ):
         """Devices and binds are "PATH" or "OUTSIDE:INSIDE". It runs the script `first`, and then idles."""
 
         def paths(pair):
@@ -130,6 +134,7 @@ class Pod:
 
         config = {
             "metadata": {"name": name},
+            "labels": self._names | {"io.kubernetes.container.name": name},
             "image": {"image": IMAGE},
             "command": ["sh", "-c", f"({first}) >/tmp/out; mv /tmp/out /tmp/first; exec sleep 3600"],
             "envs": [{"key": key, "value": value.encode()} for key, value in (env or {}).items()],
@@ -140,7 +145,7 @@ class Pod:
                 "security_context": {
                     "namespace_options": self._namespaces,
                     "privileged": privileged,
-                    "masked_paths": [] if privileged else _MASKED,
+                    "masked_paths": [] if privileged else [*_MASKED, *masked],
                 }
             },
         }

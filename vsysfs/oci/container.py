@@ -23,6 +23,8 @@ class Container:
     slurm: Mapping[str, str] = field(default_factory=dict)
     privileged: bool = False
     pause: bool = False
+    own_kernel: bool = False  # it runs under gVisor or in a virtual machine, with that kernel's /sys
+    agent_volume: str = ""  # a host path that it mounts, as device plugins and DRA drivers do
     has_devices: bool = False  # it has, or may yet get, a managed device; the policy works that out
     #: The views that it asked for as CDI devices, or that `precreate` or NRI granted it.
     views: tuple[str, ...] = ()

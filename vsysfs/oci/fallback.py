@@ -28,8 +28,7 @@ def _inspect(state: dict[str, Any], config_fd: int) -> tuple[str, bool]:
     """Return the container's title, and whether it has a device that a view would manage."""
     config = read_config(config_fd, limited=False)
     try:
-        with spec.container_root(state["pid"], spec.rootfs_of(config, state["bundle"])) as root:
-            container = spec.container_from_config(state["id"], config, root, pid=state["pid"])
+        container = spec.container_at_hook(state["id"], config, state["bundle"], state["pid"])
         nodes = container.nodes
     except spec.OutOfReach:
         container = spec.container_from_config(state["id"], config, None)

@@ -1,16 +1,19 @@
 """Reads what a container is, and was granted, from its OCI config."""
 
+import errno
 import itertools
 import os
 import posixpath
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 
 from vsysfs.base import linux
 from vsysfs.base.errors import Failure
 from vsysfs.base.linux import closing_fd
 from vsysfs.base.listing import list_whole
-from vsysfs.base.mountinfo import read_mounts
+from vsysfs.base.mountinfo import Mount, read_mounts
 from vsysfs.base.nodes import find_nodes, is_device_number, open_in
 from vsysfs.oci.container import Config, Container
 from vsysfs.oci.device_rules import allows, forbidden_nodes, rules_of
@@ -22,6 +25,12 @@ _SANDBOX = ("io.kubernetes.cri.sandbox-id", "io.kubernetes.cri-o.SandboxID")
 _NAMESPACE = ("io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace")
 _POD = ("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")
 _NAME = ("io.kubernetes.cri.container-name", "io.kubernetes.container.name")
+#: What a node's agents mount from the host. Distributions keep kubelet's folder in various places.
+_AGENT_VOLUME = re.compile(
+    r"/dev/infiniband"
+    r"|.*/kubelet/(plugins|plugins_registry|device-plugins(/kubelet\.sock)?)"
+    r"|(/var)?/run/nri(/nri\.sock)?"
+)
 
 
 class OutOfReach(Failure):
@@ -65,6 +74,11 @@ def _destination(mount: Config) -> str:
 
 def _is_bind(mount: Config) -> bool:
     return mount.get("type") == "bind" or not {"bind", "rbind"}.isdisjoint(mount.get("options") or ())
+
+
+def _agent_volume(config: Config) -> str:
+    sources = (posixpath.normpath(m.get("source", "")) for m in filter(_is_bind, config.get("mounts") or ()))
+    return next(filter(_AGENT_VOLUME.fullmatch, sources), "")
 
 
 def _is_read_only(mount: Config) -> bool:
@@ -178,6 +192,7 @@ def container_from_config(
         privileged=_privileged(config),
         pause=_agreed(annotations, _TYPE) == "sandbox"
         and all(annotations.get(k, id) == id for k in _SANDBOX),
+        agent_volume=_agent_volume(config),
         views=tuple(dict.fromkeys([*_asked_views(config), *asked])),
         masked=tuple((config.get("linux") or {}).get("maskedPaths") or ()),
         own_dev=own_dev,
@@ -185,12 +200,42 @@ def container_from_config(
     )
 
 
+def container_at_hook(id: str, config: Config, bundle: str, pid: int, asked: Sequence[str] = ()) -> Container:
+    """Describe the container that a `createRuntime` hook is called for. Raises OutOfReach or OSError.
+
+    gVisor gives hooks the pid of its kernel, and Kata that of its hypervisor. Neither process has the
+    container's mounts, and such a container gets none of the host's nodes.
+    """
+    destinations = [_destination(mount) for mount in config.get("mounts") or ()]
+    with ExitStack() as stack:
+        try:
+            root = stack.enter_context(container_root(pid, rootfs_of(config, bundle)))
+        except FileNotFoundError:
+            os.stat(f"/proc/{pid}/root")  # a process that has exited is an error
+        else:
+            if not destinations or any(_is_on_another_mount(root, path) for path in destinations):
+                return container_from_config(id, config, root, asked, pid)
+    return replace(container_from_config(id, config, None), nodes=frozenset(), own_kernel=True)
+
+
+def _is_on_another_mount(root: int, path: str) -> bool:
+    try:
+        os.close(linux.openat2(root, path, os.O_PATH, linux.RESOLVE_IN_ROOT | linux.RESOLVE_NO_XDEV))
+    except OSError as error:
+        return error.errno != errno.ENOENT
+    return False
+
+
 def masked_paths(pid: int) -> tuple[str, ...]:
     """Return the `maskedPaths` of a container that has pivoted, as its mounts tell them."""
     return tuple(
         mount.point
         for mount in read_mounts(f"/proc/{pid}/mountinfo")
-        if mount.point.startswith(("/sys/", "/proc/"))
-        and not mount.ours
-        and (mount.root == "/null" or (mount.kind == "tmpfs" and mount.read_only and mount.root == "/"))
+        if mount.point.startswith(("/sys/", "/proc/")) and not mount.ours and _is_mask(mount)
     )
+
+
+def _is_mask(mount: Mount) -> bool:
+    """Runtimes hide a file under /dev/null, and a folder under an empty tmpfs or crun's empty folder."""
+    is_empty_tmpfs = mount.kind == "tmpfs" and mount.read_only and mount.root == "/"
+    return is_empty_tmpfs or mount.root == "/null" or mount.root.endswith("/.empty-directory")

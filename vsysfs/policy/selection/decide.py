@@ -29,6 +29,7 @@ _STALE_VARIABLE = (
     "unset NCCL_TOPO_FILE: `rebuild_pci` gives the adapters addresses that the file lacks, "
     "so NCCL would find them far from every GPU"
 )
+_BLIND_AGENT = "its view has no device; if it must find them, put a view with `skip: true` first"
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,8 @@ def assign_container(
     """Never more than its nodes grant. `environ` is the daemon's. Raises Failure if it may not start."""
     if container.pause:
         return Skipped("a pause container")
+    if container.own_kernel:
+        return Skipped("it does not run on this kernel")
     whole, granted = everything(inventory), _granted(container, host, inventory)
     container = _knowing_its_devices(container, granted)
     matched = first_match(policy, container)
@@ -117,20 +120,23 @@ def assign_container(
         return Skipped(
             f"{policy.where(*_place(policy, matched), 'skip')}: view {quoted(matched.name)} skips it"
         )
-    if container.privileged and not matched and policy.limit is None:
-        return Skipped("a privileged container")
+    manager = "" if matched else _why_it_manages_the_node(container)
+    if manager and policy.limit is None:
+        return Skipped(manager)
+    if manager:
+        granted |= whole
     asked = _asked_for(policy, container)
     granting = [view for view in asked if view.grant]
     narrowing = [view for view in asked if not view.grant]
     if not matched and not granting:
         if policy.unmatched == "skip" and not narrowing:
             return Skipped(f"{policy.where('unmatched')}: no view matches, and `unmatched` is skip")
-        # A node is repaired through privileged containers.
-        if policy.unmatched == "refuse" and not container.privileged:
+        if policy.unmatched == "refuse" and not manager:
             raise Failure(f"{policy.where('unmatched')}: no view matches, and `unmatched` is refuse")
 
     # A driver that `limit` names may load late, and from a container. Those that need no device must start.
-    strict = not container.privileged and bool(granted.gpus or granted.ports)
+    has_all = container.privileged or bool(manager)
+    strict = not has_all and bool(granted.gpus or granted.ports)
     limit = replace(_limit(policy, host, inventory, environ), strict=strict)
     offered = limit.select()[0] & replace(granted, nvswitches=whole.nvswitches)
     job = Job(container.env, container.annotations, contained=True, netdevs=container.netdevs)
@@ -142,11 +148,28 @@ def assign_container(
         selectors = [_for_rule(limit, view, job, devices, granted) for view in narrowing]
         devices, reasons = _union(selectors)
         steps.append((selectors, devices))
-    lost = lost_by_container(granted, steps, privileged=container.privileged)
+    lost = lost_by_container(granted, steps, privileged=has_all)
     assignment = replace(_assignment(selectors, devices, reasons), left_out=lost)
+    if matched and _is_agent(container):
+        doubt = f"it mounts {container.agent_volume} as a device plugin does, but {_BLIND_AGENT}"
+        return replace(assignment, reasons={**assignment.reasons, DOUBT: doubt})
     if not (devices.gpus or devices.ports):  # it must start, even if the topology file does not fit
         return assignment
     return _with_pci_tree(assignment, [*rules, *narrowing], selectors[0])
+
+
+def _why_it_manages_the_node(container: Container) -> str:
+    """Return why a container needs to see all of the node's devices, or "" if it is a workload."""
+    if container.privileged:
+        return "a privileged container"
+    if _is_agent(container):
+        return f"a node agent: it mounts {container.agent_volume}, and was granted no device"
+    return ""
+
+
+def _is_agent(container: Container) -> bool:
+    """Whether it is a device plugin, a DRA driver or the like, which offers the devices that it finds."""
+    return bool(container.agent_volume) and not container.has_devices
 
 
 def _with_pci_tree(assignment: Assignment, rules: Sequence[Selection], selector: Selector) -> Assignment:
