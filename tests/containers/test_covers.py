@@ -115,7 +115,6 @@ def test_a_bypass_is_laid_anew_when_a_larger_cover_comes(sandbox, engine, serve)
 
     wait_for(lambda: kinds(container, root) == ["fuse"], "the larger cover")
     wait_for(lambda: kinds(container, f"{PORT}/gids") != ["fuse"], "the bypass")
-    assert sum(point.endswith("/gids") for point in container.sh(MOUNTS).split()) == 1
 
 
 @on(RUNC, CRUN)

@@ -4,7 +4,7 @@ import ctypes
 import os
 import resource
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 AT_FDCWD = -100
@@ -78,11 +78,13 @@ def move_mount(source: int, target: int, *, beneath: bool = False) -> None:
     _call(_SYS_MOVE_MOUNT, "move_mount", source, b"", target, b"", flags)
 
 
-def new_tmpfs(source: str = "vsysfs") -> int:
-    """A detached, empty tmpfs on which device nodes work. The default `source` marks it as ours."""
-    with closing_fd(_call(_SYS_FSOPEN, "fsopen", b"tmpfs", _FSOPEN_CLOEXEC)) as context:
-        for key, value in ((b"source", source.encode()), (b"mode", b"755"), (b"size", b"64k")):
-            _call(_SYS_FSCONFIG, "fsconfig", context, _FSCONFIG_SET_STRING, key, value, 0)
+def new_mount(kind: str, options: Mapping[str, str]) -> int:
+    """Return a detached mount of a new filesystem, with `nosuid` and `noexec`."""
+    with closing_fd(_call(_SYS_FSOPEN, "fsopen", kind.encode(), _FSOPEN_CLOEXEC)) as context:
+        for key, value in options.items():
+            _call(
+                _SYS_FSCONFIG, "fsconfig", context, _FSCONFIG_SET_STRING, key.encode(), os.fsencode(value), 0
+            )
         _call(_SYS_FSCONFIG, "fsconfig", context, _FSCONFIG_CMD_CREATE, None, None, 0)
         return _call(_SYS_FSMOUNT, "fsmount", context, _FSMOUNT_CLOEXEC, MS_NOSUID | MS_NOEXEC)
 

@@ -22,7 +22,8 @@ class Mount(NamedTuple):
 
     @property
     def ours(self) -> bool:
-        return self.source == "vsysfs"
+        """Whether vsysfs made it. The source of a tmpfs also names its view, after a colon."""
+        return self.source.partition(":")[0] == "vsysfs"
 
 
 def _unescaped(field: str) -> str:

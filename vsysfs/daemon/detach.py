@@ -10,22 +10,29 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
+
+import trio
 
 from vsysfs.base import control
 from vsysfs.base.channel import Message, checked, readable
 from vsysfs.base.errors import Failure, describe
 from vsysfs.base.linux import closing_fd
+from vsysfs.base.mountinfo import read_mounts
 from vsysfs.base.nodes import NodeFile
+from vsysfs.base.pidfd import pidfd_open
 from vsysfs.base.protocol import Detached, Op, Release, Typed
 from vsysfs.base.text import say
 from vsysfs.daemon import folder
+from vsysfs.daemon.mounter_link import Mounter
 from vsysfs.daemon.naming import find_named
 from vsysfs.daemon.roster import Entry, Roster
 from vsysfs.daemon.state import Record, Records
 from vsysfs.daemon.worker.nri.skipped import SkippedContainers
 from vsysfs.daemon.worker.processes import find_process, root_of
-from vsysfs.mounts.detach import Before, Daemon, detach, detach_inner_namespaces
+from vsysfs.mounts.our_mounts import shows_view
+from vsysfs.mounts.plan import Detach, Place
 from vsysfs.oci import spec
 from vsysfs.oci.container import Container
 from vsysfs.oci.node_files import nodes_in_bundle
@@ -34,6 +41,12 @@ _ANSWER_SECONDS = 10
 #: How long to wait for one container to close the files of its view, and for all containers together.
 _PATIENCE_SECONDS, _TOTAL_PATIENCE_SECONDS = 2, 30
 _START_SECONDS = 10
+
+
+class Daemon(Enum):
+    ANSWERS = "answers"
+    SILENT = "silent"
+    DEAD = "dead"
 
 
 @dataclass(frozen=True)
@@ -146,11 +159,24 @@ class Detacher:
 
 def _uncover(record: Record, pidfd: int, daemon: Daemon, patience: float, *, inner_too: bool = True) -> bool:
     masks = {*map(os.path.normpath, record.masked), *spec.masked_paths(record.pid)}
-    before = Before(masks, _granted_nodes(record), with_gpus=not record.renumbered)
-    idle = detach(record.pid, pidfd, before, daemon, patience)
-    if inner_too:
-        detach_inner_namespaces(record.pid, {record.folder, record.dead_folder or record.folder})
-    return idle
+    goal = Detach(
+        record.folder,
+        sorted(masks),
+        list(_granted_nodes(record)),
+        not record.renumbered,
+        daemon.value,
+        patience,
+    )
+    mounter = Mounter(None, None)
+    try:
+        outcome = trio.run(mounter.reconcile, Place(record.pid, pidfd), goal)
+        for pid in map(int, filter(str.isdecimal, os.listdir("/proc") if inner_too else ())):
+            with suppress(OSError), closing_fd(pidfd_open(pid)) as other:
+                if shows_view(read_mounts(f"/proc/{pid}/mountinfo"), record.folder):
+                    trio.run(mounter.reconcile, Place(pid, other, inner=True), goal)
+    finally:
+        mounter.stop()
+    return not outcome.in_use
 
 
 def _await_final_root(record: Record, pidfd: int) -> None:

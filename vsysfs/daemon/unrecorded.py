@@ -9,7 +9,7 @@ from vsysfs.base.text import say
 from vsysfs.daemon.state import USUAL_MASKS, Record
 from vsysfs.daemon.worker.processes import mount_namespace
 from vsysfs.daemon.worker.stranded import find_stranded
-from vsysfs.mounts.unbind import LINKED_NODES
+from vsysfs.mounts.dev import LINKED_NODES
 from vsysfs.policy.assignment import Assignment
 
 _SEARCH_SECONDS = 10

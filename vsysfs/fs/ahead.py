@@ -10,8 +10,8 @@ from itertools import accumulate
 
 import trio
 
-from vsysfs.base.protocol import Plan
 from vsysfs.fs.served import ServedView
+from vsysfs.mounts.plan import Plan
 from vsysfs.view.paths import join, link_target
 
 #: Long enough for the daemon to tell the runtime that the view is in place.

@@ -1,1 +1,4 @@
-"""The mounter: the process that puts a view into a mount namespace. Standard library only."""
+"""Puts a view into a mount namespace, keeps it there and takes it out. Start at reconcile.py.
+
+Standard library only.
+"""

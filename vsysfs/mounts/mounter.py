@@ -1,137 +1,89 @@
-"""The process that mounts views in containers. It is small, and forks once for each job.
+"""The process that mounts, detaches and invalidates. It loads all its code at start, and forks for each job.
 
-The worker cannot do this itself: it has threads, which cannot change namespaces, and it must never wait on
-its own filesystem. A job has two steps. The mounter sends the container's sysfs, which backs the view; then
-it takes the plan.
+The worker cannot do this itself. It has threads, which cannot change namespaces; it must never wait on its
+own filesystem; and on Linux 6.1 and 6.12 a process that is killed during an invalidation can hang for ever.
+
+A job comes on standard input, with a channel of its own for the answer. It is a `Visit`, or else an
+invalidation, which brings the FUSE connection and a file with the kernel's messages.
 """
 
 import gc
 import os
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
 from vsysfs.base import linux
-from vsysfs.base.channel import Channel, close_all, finish_child
+from vsysfs.base.channel import Channel, Message, close_all, error_message, readable
 from vsysfs.base.errors import Failure
-from vsysfs.base.nodes import open_in
-from vsysfs.base.pidfd import pidfd_send_signal
-from vsysfs.base.protocol import JOB_SECONDS, PLAN_DEFAULTS, MountJob, Plan, decode
-from vsysfs.mounts.cover_dev import copy_outer_views_folders, cover_dev
-from vsysfs.mounts.cover_sys import Sources, abort_dead, cover_proc, cover_sys, covered_folders
-from vsysfs.mounts.nvidia_nodes import HostDev, add_late_nodes, keep_nodes_hidden
-from vsysfs.mounts.our_mounts import mount_points
-from vsysfs.mounts.spare_proc import keep_spare_proc
+from vsysfs.mounts.plan import INVALIDATION_SECONDS, JOB_SECONDS, Detach, Visit
+from vsysfs.mounts.reconcile import reconcile
 from vsysfs.mounts.target import Target
 
 
 def main() -> None:
-    """Takes jobs from standard input.
+    """Take jobs until standard input ends.
 
-    The arguments are the mount's path and, if it has one, its namespace.
+    The arguments are the path of the FUSE mount and, if that has a namespace of its own, its descriptor.
     """
     jobs = Channel.of(0)
-    home = int(sys.argv[2]) if len(sys.argv) > 2 else None
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
     os.umask(0)
+    linux.raise_open_file_limit()
     gc.freeze()  # or a collection in a fork would copy every page
     # A job runs inside an image. Nothing may be imported from there.
     sys.path.clear()
     sys.meta_path.clear()
     with suppress(EOFError):
         while True:
-            fields, fds = jobs.receive(None)
-            job = decode({"op": "mountjob", **fields})  # the first release names no op
-            if isinstance(job, MountJob) and os.fork() == 0:
-                jobs.close()
-                signal.alarm(JOB_SECONDS)
-                channel = Channel.of(fds[0])
-                finish_child(channel, partial(_do, channel, job, fds[1], sys.argv[1], home))
+            job, fds = jobs.receive(None)
+            if os.fork() == 0:
+                try:
+                    jobs.close()
+                    _answer(job, Channel.of(fds[0]), fds[1:])
+                finally:
+                    os._exit(0)
             close_all(fds)
     with suppress(ChildProcessError):
         os.wait()
     os._exit(0)  # the command of `run` would wait for the interpreter's tear-down
 
 
-def open_target(pid: int, rootfs: str) -> tuple[Target, int]:
-    """The target, and a mount namespace like ours in which we may clone."""
-    namespace = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
-    root = open_in(os.open(f"/proc/{pid}/root", os.O_PATH), rootfs, os.O_PATH | os.O_DIRECTORY)
-    if not linux.may_mount():
-        # A user has every capability in a user namespace of their own making.
-        linux.setns(linux.owner_of(namespace), linux.CLONE_NEWUSER)
-        linux.unshare(linux.CLONE_NEWNS)
-    return Target(namespace, root), os.open("/proc/self/ns/mnt", os.O_RDONLY)
-
-
-def _do(channel: Channel, job: MountJob, pidfd: int, mount: str, home: int | None) -> Sequence[int]:
-    target, outside = open_target(job.pid, job.rootfs)
+def _answer(job: Message, channel: Channel, fds: Sequence[int]) -> None:
     try:
-        pidfd_send_signal(pidfd, 0)  # the pid was still that process's
-    except ProcessLookupError:
-        raise Failure("the container has exited") from None
-    except PermissionError:
-        pass
+        answer = _visit(Visit(**job["visit"]), channel, *fds) if "visit" in job else _invalidate(*fds)
+    except Exception as error:
+        answer = error_message(error)
+    channel.send(answer)
+
+
+def _visit(visit: Visit, channel: Channel, pidfd: int) -> Message:
+    signal.alarm(JOB_SECONDS)
+    try:
+        target = Target(visit.pid, visit.rootfs, sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else None)
+    finally:
+        if readable(pidfd):  # the pid may have been another process's by then
+            raise Failure("the container has exited")
     target.enter()
-    if job.dead_folder:
-        abort_dead(target, job.dead_folder)
-    sysfs = target.kernel_fs("sysfs", "/sys")
-    dead_covers = covered_folders(target, sysfs) if sysfs and job.dead_folder else []
-    if job.wants_sysfs:
-        points = mount_points(target.mounts, sysfs) if sysfs else []
+    if visit.wants_sysfs:
+        table = target.read_table()
+        sysfs = target.kernel_fs("sysfs", "/sys")
+        points = table.mount_points(sysfs) if sysfs else []
         channel.send({"mount_points": points}, [target.uncovered(sysfs)] if sysfs else [])
-    plan: Plan = PLAN_DEFAULTS | channel.receive(JOB_SECONDS)[0]["plan"]
-
-    linux.setns(outside, linux.CLONE_NEWNS)
-    replayed_tops = _clone_replayed(plan, plan["replayed_tops"])
-    replayed_bypasses = _clone_replayed(plan, plan["bypasses"])
-    nodes = plan["rdma_nodes"] or []
-    host_dev = None if plan["own_dev"] or plan["rdma_nodes"] is None else HostDev()
-    on_host = {}
-    for node in nodes:
-        clone = _clone(os.path.realpath(f"/dev/infiniband/{node['name']}"))
-        if clone is not None and os.fstat(clone).st_rdev == node["rdev"]:
-            on_host[node["rdev"]] = clone
-
-    if home is not None:
-        linux.setns(home, linux.CLONE_NEWNS)
-    view = f"{mount}/{plan['folder']}"
-    view_device = os.stat(view).st_dev  # a missing view must not pass for an empty one
-    to_cover = {*(plan["covers"] if plan["served"] is None else plan["served"]), *dead_covers}
-    covers = {path: _clone(f"{view}/sys/{path}") for path in to_cover}
-    lacking = [node for node in nodes if node["rdev"] not in on_host]
-    served = {
-        n["rdev"]: fd for n in lacking if (fd := _clone(f"{view}/dev/infiniband/{n['name']}")) is not None
-    }
-
-    target.enter()
-    sources = Sources(covers, replayed_tops, replayed_bypasses, view_device)
-    cover_sys(target, plan, sources, revives=bool(job.dead_folder))
-    if job.wants_sysfs and plan["unbind_nodes"]:  # the first plan of `run`
-        copy_outer_views_folders(target)
-    if host_dev and host_dev.is_the_jobs():
-        add_late_nodes(target, plan, host_dev)
-    cover_dev(target, plan, on_host, served)
-    if plan["spare_proc"] and any(plan["hidden_in_proc"].values()):
-        keep_spare_proc(target)
-    keep_nodes_hidden(target, plan)
-    cover_proc(target, plan)
-    return []
+    message, _ = channel.receive(JOB_SECONDS)
+    goal = Detach(**message["detach"]) if "detach" in message else message["plan"]
+    return reconcile(target, goal, inner=visit.inner)._asdict()
 
 
-def _clone_replayed(plan: Plan, paths: Iterable[str]) -> dict[str, int]:
-    """Clones of those folders of /sys that a replayed host has, if its own are to be bound in."""
-    if plan["replayed_devices"] is None:
-        return {}
-    top = os.path.dirname(plan["replayed_devices"])
-    return {path: fd for path in paths if (fd := _clone(f"{top}/{path}", read_only=True)) is not None}
-
-
-def _clone(path: str, *, read_only: bool = False) -> int | None:
-    try:
-        return linux.clone_tree(os.open(path, os.O_PATH | os.O_NOFOLLOW), read_only=read_only)
-    except FileNotFoundError:
-        return None
+def _invalidate(connection: int, file: int) -> Message:
+    signal.alarm(INVALIDATION_SECONDS)
+    data = memoryview(os.pread(file, os.fstat(file).st_size, 0))
+    while data:
+        size = int.from_bytes(data[:4], sys.byteorder)
+        with suppress(FileNotFoundError):  # the kernel had forgotten the name already
+            os.write(connection, data[:size])
+        data = data[size:]
+    return {}

@@ -1,85 +1,220 @@
-"""A container's mount namespace, as the mounter works in it."""
+"""A job's mount namespace, as the mounter works in it."""
 
 import errno
 import os
 import stat
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property
+from typing import Protocol
 
 from vsysfs.base import linux
+from vsysfs.base.channel import close_all
 from vsysfs.base.listing import list_whole
 from vsysfs.base.mountinfo import Mount, read_mounts
 from vsysfs.base.nodes import open_in
-from vsysfs.mounts.our_mounts import is_replayed
+from vsysfs.mounts.our_mounts import Site, Table, within
+
+
+class Step(Protocol):
+    """One change to a mount namespace. It is plain data, so that tests can look at it.
+
+    A step that must succeed raises if it cannot. One that may fail returns, and then has changed no mount.
+    """
+
+    def apply(self, target: "Target") -> None: ...
 
 
 class Target:
-    """For a process that does one job and exits, and so does not close what it opens.
+    """The mount namespace of a process. It is for a mounter that does one job and exits.
 
-    Entering makes the container's root our own, so that no path leads out of it. Paths are absolute and hold
-    no link.
+    Entering makes the job's root our own, so that no path leads out of it. Paths are absolute and hold no
+    link. `mountpoint` is where the views are: in the namespace `home`, or else in the mounter's own.
     """
 
-    def __init__(self, namespace: int, root: int) -> None:
-        self._namespace = namespace
-        self._root = root
+    def __init__(self, pid: int, rootfs: str = "/", mountpoint: str = "", home: int | None = None) -> None:
+        self.namespace = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
+        self._network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+        self._root = open_in(os.open(f"/proc/{pid}/root", os.O_PATH), rootfs, os.O_PATH | os.O_DIRECTORY)
+        if not linux.may_mount():
+            # A user has every capability in a user namespace of their own making.
+            linux.setns(linux.owner_of(self.namespace), linux.CLONE_NEWUSER)
+            linux.unshare(linux.CLONE_NEWNS)
         self._proc = os.open("/proc/self", os.O_PATH)
-        self.mounts: dict[int, Mount] = {}
+        self._outside = self._own_namespace()
+        self._mountpoint, self._home = mountpoint, self._outside if home is None else home
+        #: The folder of the view that we work for, once the goal has named it.
+        self.folder = ""
+        #: Clones of the host's device nodes by number, for a mounter that cannot go outside any more.
+        self.host_nodes: dict[int, int] = {}
+        self.table = Table([])
+        self._opened: list[int] = []
+        self._bare: dict[Site, int] = {}
+        self._on_bench: set[int] = set()
+
+    # Namespaces
+
+    def _own_namespace(self) -> int:
+        return os.open("ns/mnt", os.O_RDONLY, dir_fd=self._proc)
 
     def enter(self) -> None:
-        linux.setns(self._namespace, linux.CLONE_NEWNS)
+        linux.setns(self.namespace, linux.CLONE_NEWNS)
         os.fchdir(self._root)
         os.chroot(".")
-        self.read_mounts()
 
-    def read_mounts(self) -> None:
-        self.mounts = {mount.id: mount for mount in read_mounts("mountinfo", self._proc)}
+    @contextmanager
+    def _visiting(self, namespace: int) -> Iterator[None]:
+        linux.setns(namespace, linux.CLONE_NEWNS)
+        try:
+            yield
+        finally:
+            self.enter()
+
+    def outside(self) -> AbstractContextManager[None]:
+        """Work in the mounter's own namespace. The kernel clones only mounts of the caller's namespace."""
+        return self._visiting(self._outside)
+
+    @contextmanager
+    def at_view(self) -> Iterator[str]:
+        """Work where the FUSE mount is. Yields the path of the view."""
+        with self._visiting(self._home):
+            yield f"{self._mountpoint}/{self.folder}"
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Work in a copy of the namespace, to make a tree that the real one then gets in one step."""
+        table = self.table
+        linux.unshare(linux.CLONE_NEWNS)
+        try:
+            linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
+            yield
+        finally:
+            self.table = table
+            self.enter()
+
+    @cached_property
+    def _workshop(self) -> tuple[int, int]:
+        with self.rehearsal():
+            return self._own_namespace(), os.open("/", os.O_PATH)
+
+    @contextmanager
+    def workshop(self, tree: int) -> Iterator[None]:
+        """Work on a detached tree, by its descriptor, in a namespace that nobody else sees.
+
+        Before Linux 6.15, nothing can be mounted on a detached tree or cloned from it.
+        """
+        namespace, bench = self._workshop
+        with self._visiting(namespace):
+            if tree not in self._on_bench:
+                linux.move_mount(tree, bench)
+                self._on_bench.add(tree)
+            yield
+
+    # Looking
+
+    def read_table(self) -> Table:
+        self.table = Table(read_mounts("mountinfo", self._proc))
+        return self.table
 
     def open(self, path: str) -> int:
-        return linux.openat2(linux.AT_FDCWD, path, os.O_PATH, linux.RESOLVE_NO_SYMLINKS)
+        """Return an O_PATH descriptor, which lasts until `let_go`."""
+        self._opened.append(linux.openat2(linux.AT_FDCWD, path, os.O_PATH, linux.RESOLVE_NO_SYMLINKS))
+        return self._opened[-1]
+
+    def let_go(self) -> None:
+        """Close what `open` has opened, which would keep its mounts busy."""
+        close_all(self._opened)
+        self._opened = []
+        os.chdir("/")
 
     def find(self, path: str) -> int | None:
+        """As `open`, but return None if there is no such path, or a link is in its way."""
         try:
             return self.open(path)
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                raise
             return None
 
+    def names(self, folder: str) -> list[str]:
+        with linux.closing_fd(os.open(".", os.O_RDONLY, dir_fd=self.open(folder))) as fd:
+            return sorted(list_whole(fd))
+
     def real(self, path: str) -> str | None:
-        """Where a path that the image may have made a link leads, or None if nowhere."""
+        """Return where a path that the image may have made a link leads, or None if nowhere."""
         try:
-            return os.readlink(f"fd/{open_in(self._root, path)}", dir_fd=self._proc)
+            with linux.closing_fd(open_in(self._root, path)) as fd:
+                return os.readlink(f"fd/{fd}", dir_fd=self._proc)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def mount_of(self, fd: int) -> Mount | None:
-        info = os.read(os.open(f"fdinfo/{fd}", os.O_RDONLY, dir_fd=self._proc), 4096).split()
+        with linux.closing_fd(os.open(f"fdinfo/{fd}", os.O_RDONLY, dir_fd=self._proc)) as file:
+            info = os.read(file, 4096).split()
         number = int(info[info.index(b"mnt_id:") + 1])
-        if number not in self.mounts:
-            self.read_mounts()
-        return self.mounts.get(number)
-
-    def mount_at(self, path: str) -> Mount | None:
-        """The mount that a path shows a part of, or None if there is no such path."""
-        fd = self.find(path)
-        return None if fd is None else self.mount_of(fd)
+        return self.table.by_id.get(number) or self.read_table().by_id.get(number)
 
     def kernel_fs(self, kind: str, path: str) -> str | None:
-        """Where sysfs or procfs is. If the image made the usual place a link, the runtime followed it."""
-        points = [mount.point for mount in self.mounts.values() if mount.kind == kind and mount.root == "/"]
+        """Return where sysfs or procfs is. If the image has a link there, the runtime followed it."""
+        points = [mount.point for mount in self.table.mounts if mount.kind == kind and mount.root == "/"]
         if path in points:
             return path
         return points[0] if points and os.path.islink(path) else None
 
-    def put(self, source: int, path: str, *, beneath: bool = False) -> None:
-        """Mounts a detached tree at a path, in this namespace only."""
-        fd = self.open(path)
-        self.put_on(source, fd, self.mount_of(fd), beneath=beneath)
+    # Real folders
 
-    def put_on(self, source: int, fd: int, under: Mount | None, *, beneath: bool = False) -> None:
-        """As `put`, for a caller that has opened the path, and knows the mount that it shows a part of."""
+    def uncovered(self, path: str) -> int:
+        """Return a detached clone of the filesystem at a path, with none of our mounts on it."""
+        if (clone := clone_alone(self.open(path))) is not None:
+            return clone
+        if not any(mount.ours for mount in self.read_table().mounts):
+            return linux.clone_tree(self.open(path), recursive=True)
+        with self.rehearsal():
+            self.unmount_all(path, lambda mount: mount.ours or self.table.is_replayed(mount))
+            return linux.clone_tree(self.open(path), recursive=True)
+
+    def bare_sysfs(self, site: Site, *, inner: bool) -> int:
+        """Return a tree with the whole of the real sysfs, as near to that of a site as can be had."""
+        if site not in self._bare:
+            top = self.table.top(site.point)
+            clone = None if site.folder else clone_alone(self.open(site.point))
+            if clone is None and not (inner or site.folder):
+                clone = self.uncovered(site.point)
+            self._bare[site] = self.sysfs_from_outside(top.device if top else 0) if clone is None else clone
+        return self._bare[site]
+
+    def sysfs_from_outside(self, device: int) -> int:
+        """Return a sysfs for a namespace whose own, with this number, lies under locked covers."""
+        return next((fd for fd in self.outside_sysfs if os.fstat(fd).st_dev == device), self.outside_sysfs[0])
+
+    @cached_property
+    def outside_sysfs(self) -> list[int]:
+        """The mounter's own sysfs, and a new one of the job's network namespace if we may make that."""
+        with self.outside():
+            own = os.open("/sys", os.O_PATH)
+            trees = [clone_alone(own) or linux.clone_tree(own, recursive=True)]
+            with suppress(OSError):
+                linux.setns(self._network, linux.CLONE_NEWNET)
+                trees.append(linux.new_mount("sysfs", {"source": "sysfs"}))
+        return trees
+
+    # Changing
+
+    def new_tmpfs(self, *, read_only: bool = False, source: str = "") -> int:
+        """Return a detached, empty tmpfs on which device nodes work. Unless `source` is given, it is ours."""
+        options = {"source": source or f"vsysfs:{self.folder}", "mode": "755", "size": "64k"}
+        fd = linux.new_mount("tmpfs", options)
+        if read_only:
+            linux.set_mount(fd, read_only=True)
+        return fd
+
+    def put(self, source: int, path: str, *, beneath: bool = False) -> None:
+        """Mount a detached tree at a path, in this namespace only."""
+        fd = self.open(path)
+        under = self.mount_of(fd)
         if under and under.shared:  # or a bind of the host's /sys would pass the mount on to the host
             linux.set_mount(self.open(under.point), linux.MS_SLAVE)
-            self.mounts[under.id] = under._replace(shared=False)
+            self.table.by_id[under.id] = under._replace(shared=False)
         linux.move_mount(source, fd, beneath=beneath)
 
     def unmount(self, path: str, flags: int = linux.MNT_DETACH) -> None:
@@ -87,102 +222,98 @@ class Target:
         os.fchdir(self.open(folder))
         linux.umount(name, flags)
 
+    def unmount_all(self, folder: str, is_unwanted: Callable[[Mount], bool]) -> bool:
+        """In a rehearsal, unmount the unwanted mounts at and below a folder, with all that is on them.
+
+        Return whether any went. Those that are locked stay.
+        """
+        went, locked = False, set[str]()
+        while True:
+            table = self.read_table()
+            stacks = {
+                top.point: [mount for mount in table.chain(top.point) if mount.point == top.point]
+                for top in table.reachable(folder)
+            }
+            points = [point for point, stack in stacks.items() if any(map(is_unwanted, stack))]
+            # Only the outermost, so that no path leads through a cover.
+            outermost = [p for p in points if not within(os.path.dirname(p), *points) and p not in locked]
+            if not outermost:
+                return went
+            for point in outermost:
+                try:
+                    self.unmount(point)
+                    went = True
+                except OSError:
+                    locked.add(point)
+
     def remove(self, path: str) -> None:
-        """Removes a node, which may be a bind mount, from a tmpfs that is the container's alone."""
+        """Remove a node, which may be a bind mount, from a tmpfs that is the job's alone."""
         with suppress(OSError):
             self.unmount(path)
         folder, name = os.path.split(path)
         os.unlink(name, dir_fd=self.open(folder))
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """Works in a copy of the namespace.
-
-        What is cloned there can be mounted in the real one in one step.
-        """
-        with self._copy():
-            self.read_mounts()
-            yield
-
-    @contextmanager
-    def _copy(self) -> Iterator[None]:
-        """A `rehearsal` for work that does not look at `mounts`."""
-        linux.unshare(linux.CLONE_NEWNS)
-        try:
-            linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
-            yield
-        finally:
-            self.enter()
-
-    def uncovered(self, path: str) -> int:
-        """A detached clone of the filesystem at a path, with none of our covers on it."""
-        try:
-            return linux.clone_tree(self.open(path))
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # mounts from a parent user namespace cannot be left behind
-                raise
-        with ExitStack() as stack:
-            if any(mount.ours for mount in self.mounts.values()):
-                stack.enter_context(self.rehearsal())
-                ours = [m for m in self.mounts.values() if m.ours or is_replayed(m, path)]
-                # Outer ones first, so that no path leads through a cover.
-                for mount in sorted(ours, key=lambda mount: mount.point):
-                    if mount.point.startswith(f"{path}/"):
-                        with suppress(OSError):
-                            self._unmount_down_to(mount)
-            return linux.clone_tree(self.open(path), recursive=True)
-
-    def _unmount_down_to(self, mount: Mount) -> None:
-        """Unmount a mount and those that are stacked on it, unless it is out of sight."""
-        top, depth = self.mount_of(self.open(mount.point)), 1
-        while top and top.point == mount.point and top.id != mount.id:
-            top, depth = self.mounts.get(top.parent), depth + 1
-        for _ in range(depth if top and top.id == mount.id else 0):
-            self.unmount(mount.point)
-
-    @contextmanager
-    def without_covers(self, path: str) -> Iterator[None]:
-        """Work in a copy of the namespace in which `path` is as `uncovered` gives it."""
-        bare = self.uncovered(path)
-        with self.rehearsal():
-            linux.move_mount(bare, self.open(path))
-            yield
-
-    @contextmanager
     def rebuilt(self, folder: str, without: Collection[str]) -> Iterator[tuple[int, int]]:
-        """Replaces a folder that we must not change by a tmpfs with its children bound in.
+        """Replace a folder that we must not change by a tmpfs with its children bound in.
 
         Yields the old folder and the new, for the caller to add to before anyone sees it.
         """
-        with self._copy():
+        with self.rehearsal():
             old = os.open(".", os.O_RDONLY, dir_fd=self.open(folder))
             children = {}
             for name in set(list_whole(old)).difference(without):
                 with suppress(FileNotFoundError):
-                    fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=old)
-                    link = stat.S_ISLNK(os.fstat(fd).st_mode)
-                    children[name] = (
-                        os.readlink("", dir_fd=fd) if link else linux.clone_tree(fd, recursive=True)
-                    )
+                    children[name] = copy_of(old, name)
             original = linux.clone_tree(old, recursive=True)
-            new = linux.new_tmpfs()
+            new = self.new_tmpfs()
             linux.move_mount(new, old)
             for name, child in children.items():
-                if isinstance(child, str):
-                    os.symlink(child, name, dir_fd=new)
-                else:
-                    bind_into(new, name, child)
+                add_copy(new, name, child)
             yield original, new
             whole = linux.clone_tree(new, recursive=True)
         self.put(whole, folder)
 
 
+def clone_alone(fd: int) -> int | None:
+    """Clone a folder without the mounts in it. Return None if some of those are locked to it.
+
+    The kernel locks the mounts that a namespace inherits from another user namespace.
+    """
+    try:
+        return linux.clone_tree(fd)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return None
+
+
+def open_below(tree: int, path: str, resolve: int = 0) -> int:
+    """Open a relative path by way of a tree's descriptor, which works even if no path leads to the tree."""
+    return linux.openat2(tree, path, os.O_PATH, linux.RESOLVE_NO_SYMLINKS | resolve)
+
+
+def copy_of(folder: int, name: str) -> int | str:
+    """Return what `add_copy` needs of a name in a folder: a link's text, or else a clone."""
+    with linux.closing_fd(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)) as fd:
+        is_link = stat.S_ISLNK(os.fstat(fd).st_mode)
+        return os.readlink("", dir_fd=fd) if is_link else linux.clone_tree(fd, recursive=True)
+
+
+def add_copy(folder: int, name: str, copy: int | str) -> None:
+    if isinstance(copy, str):
+        os.symlink(copy, name, dir_fd=folder)
+    else:
+        bind_into(folder, name, copy)
+
+
 def bind_into(folder: int, name: str, source: int) -> None:
-    """Makes a mount point in one of our tmpfs folders, and mounts a detached tree on it."""
+    """Make a mount point in one of our tmpfs folders, and mount a detached tree on it. Closes `source`."""
     mode = os.fstat(source).st_mode
     if stat.S_ISDIR(mode):
         os.mkdir(name, 0o755, dir_fd=folder)
     else:
         # A listing gives the mount point's type. Anyone may make the character node 0:0, but no block node.
         os.mknod(name, 0o644 | (0 if stat.S_ISBLK(mode) else stat.S_IFMT(mode)), dir_fd=folder)
-    linux.move_mount(source, os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder))
+    with linux.closing_fd(source), linux.closing_fd(open_below(folder, name)) as point:
+        linux.move_mount(source, point)

@@ -8,100 +8,84 @@ container that has the view binds whole, and leave links behind.
 """
 
 import os
-import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from vsysfs.base import linux
-from vsysfs.mounts.target import Target, bind_into
-
-#: Every machine that can serve a view has the parent, and no runtime masks it.
-LINKED_NODES = "/sys/fs/fuse/vsysfs"
-
-
-def our_folders(target: Target, dev: str) -> Iterator[str]:
-    """The folders at or below `dev` that are a tmpfs of ours, outer ones first. Not those in /dev/.pty."""
-    target.read_mounts()
-    points = {mount.point for mount in target.mounts.values() if mount.ours and mount.kind == "tmpfs"}
-    for folder in sorted(points):
-        fd = target.find(folder) if f"{folder}/".startswith(f"{dev}/") and "/." not in folder else None
-        mount = None if fd is None else target.mount_of(fd)
-        if mount and mount.ours and mount.point == folder and os.path.isdir(folder):
-            yield folder
+from vsysfs.mounts.dev import LINKED_NODES, DevFound, is_hidden, may_change
+from vsysfs.mounts.our_mounts import Table
+from vsysfs.mounts.plan import Plan
+from vsysfs.mounts.target import Step, Target, bind_into
 
 
-def _our_entries(target: Target, dev: str) -> list[str]:
-    folders = [folder for folder in our_folders(target, dev) if folder != dev]
-    return [f"{folder}/{name}" for folder in folders for name in os.listdir(folder)]
-
-
-def linked_nodes(target: Target, dev: str) -> dict[str, int]:
-    """The device numbers behind the links that `unbind_nodes` has made, by the link's path."""
-    return {
-        path: os.stat(path).st_rdev
-        for path in _our_entries(target, dev)
-        if os.path.islink(path) and os.readlink(path).startswith(f"{LINKED_NODES}/")
-    }
-
-
-def unbind_nodes(target: Target, dev: str) -> None:
-    for path in _our_entries(target, dev):
-        if os.path.islink(path):
+def steps(table: Table, found: DevFound, plan: Plan) -> Iterator[Step]:
+    for folder, names in found.names.items():
+        tmpfs = table.top(folder)
+        if folder == found.path or tmpfs is None or not may_change(table, found, plan, folder):
             continue
-        fd = target.open(path)
-        mount, status = target.mount_of(fd), os.fstat(fd)
-        if mount is None or mount.point != path:
-            continue
-        if stat.S_ISCHR(status.st_mode):
-            _unbind_node(target, path, status, LINKED_NODES + path.removeprefix(dev))
-        elif stat.S_ISDIR(status.st_mode):
-            _unbind_links(target, path)
+        for path in (f"{folder}/{name}" for name in names):
+            # A name cannot be replaced while a second mount holds it, as in a copy of the folder.
+            holders = [
+                m for m in table.at(path) if (under := table.parent(m)) and under.device == tmpfs.device
+            ]
+            if holders != [table.top(path)] or (holders[0].ours and holders[0].kind == "tmpfs"):
+                continue
+            if path not in found.nodes:
+                yield UnbindLinks(path)
+            elif not is_hidden(found.nodes[path], plan):
+                yield UnbindNode(path, LINKED_NODES + path.removeprefix(found.path))
 
 
-def _unbind_node(target: Target, path: str, status: os.stat_result, new_place: str) -> None:
-    new = f"{path}.new"
-    try:
-        os.mknod(new, status.st_mode, status.st_rdev)
-        os.chown(new, status.st_uid, status.st_gid)
-    except PermissionError:
-        if not _bind_in_sys(target, path, new_place):
+class UnbindNode(NamedTuple):
+    path: str
+    new_place: str  # for a user's node
+
+    def apply(self, target: Target) -> None:
+        if (fd := target.find(self.path)) is None:
             return
-        os.symlink(new_place, new)
-    bound = linux.clone_tree(target.open(path))
-    try:
-        target.unmount(path)
-        os.rename(new, path)
-    except (
-        OSError
-    ):  # an outer view's mount is locked, or holds the same point; a node that works matters more
-        target.put(bound, path)
-        os.unlink(new)
+        status, new = os.fstat(fd), f"{self.path}.new"
+        try:
+            os.mknod(new, status.st_mode, status.st_rdev)
+            os.chown(new, status.st_uid, status.st_gid)
+        except PermissionError:
+            if not self._bind_in_sys(target):
+                return
+            os.symlink(self.new_place, new)
+        bound = linux.clone_tree(fd)
+        try:
+            target.unmount(self.path)
+            os.rename(new, self.path)
+        except OSError:  # it is locked, or another mount holds its point
+            target.put(bound, self.path)
+            os.unlink(new)
+
+    def _bind_in_sys(self, target: Target) -> bool:
+        """Give the node its second place. Return False if this job has no sysfs."""
+        if target.find(LINKED_NODES) is None:
+            parent, name = os.path.split(LINKED_NODES)
+            if target.find(parent) is None:
+                return False
+            with target.rebuilt(parent, ()) as (_, new):
+                os.mkdir(name, 0o755, dir_fd=new)
+        folder, name = os.path.split(self.new_place)
+        os.makedirs(folder, 0o755, exist_ok=True)
+        with suppress(FileNotFoundError):
+            if os.stat(self.new_place).st_rdev == os.stat(self.path).st_rdev:
+                return True
+            target.remove(self.new_place)
+        bind_into(target.open(folder), name, linux.clone_tree(target.open(self.path)))
+        return True
 
 
-def _bind_in_sys(target: Target, path: str, new_place: str) -> bool:
-    """Gives a node a second place, below LINKED_NODES. False if this job has no sysfs."""
-    if target.find(LINKED_NODES) is None:
-        parent, name = os.path.split(LINKED_NODES)
-        if target.find(parent) is None:
-            return False
-        with target.rebuilt(parent, ()) as (_, new):
-            os.mkdir(name, 0o755, dir_fd=new)
-    folder, name = os.path.split(new_place)
-    os.makedirs(folder, 0o755, exist_ok=True)
-    with suppress(FileNotFoundError):
-        if os.stat(new_place).st_rdev == os.stat(path).st_rdev:
-            return True
-        target.remove(new_place)
-    bind_into(target.open(folder), name, linux.clone_tree(target.open(path)))
-    return True
+class UnbindLinks(NamedTuple):
+    """Replaces a folder by a copy if it holds nothing but links, as dri/by-path does."""
 
+    folder: str
 
-def _unbind_links(target: Target, folder: str) -> None:
-    """Replaces a folder that holds nothing but links, as dri/by-path does, by a copy."""
-    paths = [f"{folder}/{name}" for name in os.listdir(folder)]
-    if all(map(os.path.islink, paths)):
-        texts = [os.readlink(path) for path in paths]
-        with suppress(OSError):  # an outer view's mount is locked
-            target.unmount(folder)
-            for path, text in zip(paths, texts, strict=True):
-                os.symlink(text, path)
+    def apply(self, target: Target) -> None:
+        with suppress(OSError):  # it is no folder, holds something else, or is locked
+            links = {name: os.readlink(f"{self.folder}/{name}") for name in target.names(self.folder)}
+            target.unmount(self.folder)
+            for name, text in links.items():
+                os.symlink(text, f"{self.folder}/{name}")

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from functools import cached_property
 
 from vsysfs.base.nodes import nvidia_names
-from vsysfs.base.protocol import FolderId, Plan, PlannedNode
 from vsysfs.host.inventory import Gpu
 from vsysfs.host.tree import Host, Tree
+from vsysfs.mounts.plan import FolderId, Plan, PlannedNode
 from vsysfs.view.covers import Covers, Setting, choose_covers, is_guarded
 from vsysfs.view.mentions import Mentions, find_mentions
 from vsysfs.view.paths import VIRTUAL_NET, follow, within
@@ -105,7 +105,6 @@ class Planner:
             folder=folder,
             replayed_devices=f"{self._host.folder}/sys/devices" if self._bound else None,
             replayed_tops=self._bound,
-            covers=sorted({*map(_coarse, served), *(top for top in self._bound if top != "devices")}),
             served=served,
             bypasses=self._bypasses(view, covers),
             read_only=[],
@@ -137,9 +136,3 @@ def _id_of(tree: Tree, path: str) -> FolderId | None:
     except OSError:
         return None
     return [status.st_dev, status.st_ino]
-
-
-def _coarse(path: str) -> str:
-    """The folder around a path that the first release would cover."""
-    names = path.split("/")
-    return path if names[0] == "kernel" else "/".join(names[: 2 if names[0] == "devices" else 1])

@@ -136,8 +136,8 @@ def run_in_this_view(settings: Settings, command: Sequence[str]) -> NoReturn:
 
 def _uncovered_host() -> Sequence[int]:
     """/sys and /proc as they are without the view that --node puts on them."""
-    from vsysfs.mounts.mounter import open_target
+    from vsysfs.mounts.target import Target
 
-    target, _ = open_target(os.getpid(), "/")
+    target = Target(os.getpid())
     target.enter()
     return [target.uncovered("/sys"), target.uncovered("/proc")]

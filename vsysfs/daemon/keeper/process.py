@@ -156,6 +156,7 @@ class Keeper:
         state = "ANSWERS" if self._worker else "SILENT" if "connection" in self._store else "DEAD"
         try:
             command = bare_python("vsysfs.daemon.detach", self._settings.runtime_dir, state)
+            command.remove("-S")  # it needs trio
             subprocess.run(command, timeout=_DETACH_SECONDS)
         except subprocess.TimeoutExpired:
             say(f"detaching took over {_DETACH_SECONDS} s, and was ended; run `vsysfs detach --all` next")

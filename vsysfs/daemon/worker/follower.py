@@ -2,7 +2,7 @@
 
 import logging
 import posixpath
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import trio
 
@@ -69,10 +69,12 @@ def _touched_by(events: list[Event], rebuilt: list[ServedView]) -> Callable[[Ino
 
 
 class Follower:
-    def __init__(self, machine: Machine, views: Views, connection: int, faults: Faults) -> None:
+    def __init__(
+        self, machine: Machine, views: Views, send: Callable[[bytes], Awaitable[None]], faults: Faults
+    ) -> None:
         self._machine = machine
         self._views = views
-        self._invalidator = Invalidator(connection)
+        self._invalidator = Invalidator(send)
         self._faults = faults
         self._events: list[Event] = []
         #: Removals whose folder was still there. The kernel announces one before it has finished it.

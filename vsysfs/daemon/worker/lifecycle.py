@@ -3,10 +3,8 @@
 import dataclasses
 import logging
 import os
-from contextlib import ExitStack
 from functools import cached_property
 
-from vsysfs.base.channel import Channel
 from vsysfs.base.control import namespace
 from vsysfs.base.errors import Failure, describe
 from vsysfs.base.progress import lack_of_descriptors
@@ -45,7 +43,7 @@ class Lifecycle:
 
     async def attach(self, request: ViewRequest) -> bool:
         """Give a container its view, or return False if the policy leaves it alone. Raises Failure."""
-        with self.status.noting_failure(request.container.title), ExitStack() as stack:
+        with self.status.noting_failure(request.container.title):
             from vsysfs.policy.selection.decide import Skipped
 
             container, started = self._describe(request), start_time(request.pid)
@@ -57,7 +55,6 @@ class Lifecycle:
                 return False
             decision = await self.decider.decide(container)
             if isinstance(decision, Assignment):
-                ahead = stack.enter_context(self.views.mounter_sent_ahead(request))
                 request = await self._with_dev_nodes(request)
             if self.stopping:
                 decision = Skipped("the daemon is stopping")
@@ -66,7 +63,7 @@ class Lifecycle:
                 self.views.remove(attached)
                 attached = None
             if isinstance(decision, Assignment):
-                await self._mount(request, await self._serve(request, attached, decision), decision, ahead)
+                await self._mount(request, await self._serve(request, attached, decision), decision)
                 return True
             if attached:
                 log.warning("container %s: keeps the view that its hook gave it", container.title)
@@ -113,12 +110,10 @@ class Lifecycle:
             await self._follower.renew(known.served)
         return known
 
-    async def _mount(
-        self, request: ViewRequest, attached: ContainerView, decision: Assignment, ahead: Channel | None
-    ) -> None:
+    async def _mount(self, request: ViewRequest, attached: ContainerView, decision: Assignment) -> None:
         fresh = attached.record.phase is not Phase.SERVING
         try:
-            await self.views.apply(attached, request.rootfs, ahead)
+            await self.views.apply(attached, request.rootfs)
         except (Failure, OSError) as error:
             raise Refused(f"its view could not be mounted: {describe(error)}") from None
         if fresh:

@@ -1,40 +1,23 @@
 """The worker's links to its keeper and its mounter. Neither can keep it waiting."""
 
 import os
-import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
 import trio
 
-from vsysfs.base.channel import Channel, Message, bare_python, checked, close_all
-from vsysfs.base.errors import Failure
+from vsysfs.base.channel import Channel, Message, close_all
 from vsysfs.base.progress import Patience, is_stopped
-from vsysfs.base.protocol import JOB_SECONDS, Drop, Keep, MountJob
-from vsysfs.fs.mounting import PRIVATE_PATH
+from vsysfs.base.protocol import Drop, Keep
 
 #: How long a keeper or a mounter may leave a message unread.
 UNREAD_SECONDS = 20
-
-
-class MounterGone(Failure):
-    """The mounter died with the job. Another may do it."""
 
 
 async def receive(channel: Channel) -> tuple[Message, list[int]]:
     while (pulled := channel.pull()) is None:
         await trio.lowlevel.wait_readable(channel.fileno())
     return pulled
-
-
-async def mounters_answer(job: Channel) -> tuple[Message, list[int]]:
-    with trio.move_on_after(JOB_SECONDS):
-        try:
-            message, fds = await receive(job)
-        except EOFError:
-            raise MounterGone("the mounter did not finish") from None
-        return checked(message), fds
-    raise Failure("the mounter did not finish")
 
 
 class _Reader:
@@ -82,49 +65,3 @@ class KeeperLink:
 
     def is_stuck(self) -> bool:
         return self._reader.has_stopped_reading() or is_stopped(self.pid)
-
-
-class MounterLink:
-    def __init__(self, mountpoint: str | None, home: int | None) -> None:
-        self._args = [mountpoint or PRIVATE_PATH, *([] if home is None else [str(home)])]
-        self._home = () if home is None else (home,)
-        self._running: tuple[subprocess.Popen[bytes], Channel, _Reader] | None = None
-
-    def start(self) -> Channel:
-        if self._running is None or self._running[0].poll() is not None:
-            self.stop()
-            ours, theirs = Channel.pair()
-            ours.widen()
-            with theirs:
-                command = bare_python("vsysfs.mounts.mounter", *self._args)
-                process = subprocess.Popen(command, stdin=theirs.fileno(), pass_fds=self._home)
-            self._running = process, ours, _Reader(process.pid, ours)
-        return self._running[1]
-
-    def stop(self) -> None:
-        if self._running:
-            (process, channel, _), self._running = self._running, None
-            channel.close()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(0.5)
-
-    def end_if_stuck(self) -> bool:
-        """Kill a mounter that takes no job, and return whether it was. Its jobs then raise MounterGone."""
-        if self._running and self._running[2].has_stopped_reading():
-            self._running[0].kill()
-            self.stop()
-            return True
-        return False
-
-    @contextmanager
-    def job(self, job: MountJob, pidfd: int) -> Iterator[Channel]:
-        """Send the mounter to a container, and yield the channel of that visit."""
-        ours, theirs = Channel.pair()
-        ours.widen()  # for a plan of any size
-        try:
-            with ours:
-                with theirs:
-                    self.start().send(job, [theirs.fileno(), pidfd])
-                yield ours
-        except ConnectionError:
-            raise MounterGone("the mounter did not finish") from None

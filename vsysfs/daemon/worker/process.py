@@ -29,6 +29,7 @@ from vsysfs.base.protocol import KEEPS_FILES, Go, Keep, Op, encode
 from vsysfs.base.text import printable
 from vsysfs.base.version import installed_version
 from vsysfs.daemon.keeper.worker_process import DRAIN_SECONDS, DRAIN_SIGNAL, EARLY, UNHURRIED
+from vsysfs.daemon.mounter_link import Mounter
 from vsysfs.daemon.settings import Settings
 from vsysfs.daemon.state import Records
 from vsysfs.daemon.worker import stranded
@@ -37,7 +38,7 @@ from vsysfs.daemon.worker.faults import RETRY_SECONDS, Faults
 from vsysfs.daemon.worker.follower import Follower
 from vsysfs.daemon.worker.kept_files import KeptFiles
 from vsysfs.daemon.worker.lifecycle import Lifecycle
-from vsysfs.daemon.worker.links import KeeperLink, MounterLink
+from vsysfs.daemon.worker.links import KeeperLink
 from vsysfs.daemon.worker.machine import Machine
 from vsysfs.daemon.worker.nri.skipped import SkippedContainers
 from vsysfs.daemon.worker.policies import Policies
@@ -73,7 +74,7 @@ class Worker:
         keeper: Channel,
         store: Store,
         go: Go,
-        mounter: MounterLink,
+        mounter: Mounter,
         nursery: trio.Nursery,
     ) -> None:
         self._settings, self._go, self._nursery = settings, go, nursery
@@ -101,7 +102,9 @@ class Worker:
         self._watch = Watch(settings, self._faults, self._keeper, self._mounter, files, _LOG)
         self._refusing = RefusingViews(self._machine, self._policies, self._faults)
         connection = store["connection"][0]
-        self._follower: Follower = Follower(self._machine, self._views, connection, self._faults)
+        self._follower: Follower = Follower(
+            self._machine, self._views, partial(mounter.invalidate, connection), self._faults
+        )
         self._status = WorkerStatus(self._machine, self._policies, self._views, self._faults)
         decider = Decider(self._machine, self._policies, self._follower.rescan)
         self._lifecycle = Lifecycle(decider, self._views, self._status, self._follower)
@@ -294,10 +297,8 @@ class Worker:
         os._exit(code)
 
 
-async def _run(
-    settings: Settings, keeper: Channel, store: Store, go: Go, mounter: MounterLink | None
-) -> None:
-    mounter = mounter or MounterLink(settings.mountpoint, store["home"][0] if "home" in store else None)
+async def _run(settings: Settings, keeper: Channel, store: Store, go: Go, mounter: Mounter | None) -> None:
+    mounter = mounter or Mounter(settings.mountpoint, store["home"][0] if "home" in store else None)
     async with trio.open_nursery() as nursery:
         try:
             await Worker(settings, keeper, store, go, mounter, nursery).start()
@@ -339,7 +340,7 @@ def main() -> None:
             message, [home] = keeper.receive(None)
         except EOFError:  # the command was killed as it started
             return
-        arguments, mounter = message["arguments"], MounterLink(None, home)
+        arguments, mounter = message["arguments"], Mounter(None, home)
         with suppress(OSError):  # its first job tries again
             mounter.start()
     settings = Settings.from_arguments(arguments)

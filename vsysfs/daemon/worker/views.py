@@ -4,33 +4,33 @@ import dataclasses
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import trio
 
-from vsysfs.base.channel import Channel, close_all, readable
+from vsysfs.base.channel import close_all, readable
 from vsysfs.base.control import Store
 from vsysfs.base.errors import Failure, describe
 from vsysfs.base.nodes import NodeFile
-from vsysfs.base.protocol import Drop, Keep, MountJob, Plan
+from vsysfs.base.protocol import Drop, Keep
+from vsysfs.daemon.mounter_link import Mounter
 from vsysfs.daemon.naming import find_named
 from vsysfs.daemon.roster import Roster
 from vsysfs.daemon.state import Phase, Record, Records, checksum
-from vsysfs.daemon.worker.links import KeeperLink, MounterGone, MounterLink, mounters_answer
+from vsysfs.daemon.worker.links import KeeperLink
 from vsysfs.daemon.worker.machine import Machine
 from vsysfs.daemon.worker.new_kinds import with_new_kinds
 from vsysfs.daemon.worker.podman_pause import end_pause_processes
 from vsysfs.daemon.worker.processes import find_process, pid_of, root_of, start_time
-from vsysfs.fs.ahead import judge_mount_points, judge_pci_bus
 from vsysfs.fs.netns import ReaderNetworks
 from vsysfs.fs.operations import SLOTS, Filesystem
 from vsysfs.fs.served import ServedView
 from vsysfs.host.kinds import KIND_NAMED
 from vsysfs.host.tree import Tree
+from vsysfs.mounts.plan import Place, Plan
 from vsysfs.oci.container import Container
 from vsysfs.policy.assignment import Assignment
 from vsysfs.view.peermem import MEMORY_PEERS
@@ -128,7 +128,7 @@ class Views:
     _filesystem: Filesystem
     _records: Records
     _keeper: KeeperLink
-    _mounter: MounterLink
+    _mounter: Mounter
     _nursery: trio.Nursery
     by_pid: dict[int, ContainerView] = dataclasses.field(default_factory=dict)
     #: Folders of views that are gone, which the kernel may still hold.
@@ -174,7 +174,8 @@ class Views:
                 if pidfd is not None:
                     dead = record.dead_folder or (None if same_connection else record.folder)
                     attached = self._open(dataclasses.replace(record, applied=None, dead_folder=dead), pidfd)
-                self._records.remove(record)
+                else:
+                    self._records.remove(record)
                 if pidfd is None:
                     continue
             if problem or record.damaged:
@@ -218,8 +219,11 @@ class Views:
             raise
 
     def _open(self, record: Record, pidfd: int | None) -> ContainerView:
-        slot = 0 if pidfd is None else self._next_slot()
-        record = dataclasses.replace(record, slot=slot, token=os.urandom(8).hex())
+        if not record.token:
+            slot = 0 if pidfd is None else self._next_slot()
+            record = dataclasses.replace(record, slot=slot, token=os.urandom(8).hex())
+        elif record.dead_folder:
+            self._records.files.remove(Path(self._records.journal(record)))
         fds = [] if pidfd is None else [pidfd]
         self._keeper.send(Keep(_STORED + record.folder), fds)
         attached = self._add(record, fds)
@@ -297,50 +301,30 @@ class Views:
             plan.update({"rdma_nodes": None, "hidden_nodes": [], "hidden_in_proc": {}})
         return plan
 
-    @contextmanager
-    def mounter_sent_ahead(self, request: ViewRequest) -> Iterator[Channel | None]:
-        """Have the mounter enter a hook's container while its view is being made. Give the job to `apply`."""
-        with ExitStack() as stack:
-            job = None
-            if request.pidfd is not None and not request.has_final_root and request.pid not in self.by_pid:
-                with suppress(MounterGone, OSError):  # `apply` tries again
-                    first_job = MountJob(request.pid, request.rootfs, True, None)
-                    job = stack.enter_context(self._mounter.job(first_job, request.pidfd))
-            yield job
-
-    async def apply(self, attached: ContainerView, rootfs: str = "/", ahead: Channel | None = None) -> None:
+    async def apply(self, attached: ContainerView, rootfs: str = "/") -> None:
         """Brings the container's mounts into line with its view, if they are not. Raises Failure."""
         async with attached.lock:
-            try:
-                await self._apply(attached, rootfs, ahead)
-            except (MounterGone, ConnectionError):
-                await self._apply(attached, rootfs, None)
+            record = attached.record
+            if self.is_detached(attached) or attached.pidfd is None:
+                return
+            place = Place(record.pid, attached.pidfd, rootfs)
+            plan = self._plan(attached) if record.phase is Phase.SERVING else None
 
-    async def _apply(self, attached: ContainerView, rootfs: str, ahead: Channel | None) -> None:
-        record = attached.record
-        if self.is_detached(attached):
-            return
-        first = record.phase is not Phase.SERVING
-        if attached.pidfd is None or (not first and record.applied == checksum(self._plan(attached))):
-            return
-        will_scan = first and not record.dead_folder and (record.assignment.gpus or record.assignment.ports)
-        wanted = MountJob(record.pid, rootfs, first, record.dead_folder)
-        with nullcontext(ahead) if ahead and first else self._mounter.job(wanted, attached.pidfd) as job:
-            if first:
-                await self._take_sysfs(attached, job)
-            plan = self._plan(attached)
-            job.send({"plan": plan})
-            if first:
-                judge_mount_points(attached.served, plan)
-            if will_scan and record.for_command:  # it starts at once, so use the mounter's time
-                self._nursery.start_soon(judge_pci_bus, attached.served, plan)
-            await mounters_answer(job)
-        self.update(attached, applied=checksum(plan), dead_folder=None, starting=False)
-        if will_scan and not record.for_command:
-            self._nursery.start_soon(judge_pci_bus, attached.served, plan)
+            def plan_for(mount_points: list[str], sysfs: int | None) -> Plan:
+                nonlocal plan
+                self._take_sysfs(attached, mount_points, [] if sysfs is None else [sysfs])
+                plan = self._plan(attached)
+                return plan
 
-    async def _take_sysfs(self, attached: ContainerView, job: Channel) -> None:
-        message, fds = await mounters_answer(job)
+            if plan is None:
+                await self._mounter.attach(place, plan_for)
+            elif record.applied != checksum(plan):
+                await self._mounter.reconcile(place, plan)
+            else:
+                return
+            self.update(attached, applied=checksum(plan), dead_folder=None, starting=False)
+
+    def _take_sysfs(self, attached: ContainerView, mount_points: list[str], fds: list[int]) -> None:
         host = self._machine.host
         # Each network namespace has a sysfs of its own. The command of `run` belongs to a replayed host's.
         on_host = host.live and fds and os.fstat(fds[0]).st_dev == os.fstat(host.sys.fd).st_dev
@@ -351,7 +335,7 @@ class Views:
             attached.netns_sysfs = Tree(fds[0])
             attached.served.renew()
         # This is saved once the view is mounted. Until then a new worker would ask again.
-        attached.record = dataclasses.replace(attached.record, mount_points=tuple(message["mount_points"]))
+        attached.record = dataclasses.replace(attached.record, mount_points=tuple(mount_points))
         attached.keep_mountpoints()
 
     async def apply_all(self) -> None:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 from vsysfs.base.log_stream import LogStream
 from vsysfs.base.progress import descendants, is_stopped, lack_of_descriptors
+from vsysfs.daemon.mounter_link import Mounter
 from vsysfs.daemon.settings import Settings
 from vsysfs.daemon.worker import stranded
 from vsysfs.daemon.worker.faults import KEEPERS_DESCRIPTORS, Faults
 from vsysfs.daemon.worker.kept_files import KeptFiles
-from vsysfs.daemon.worker.links import KeeperLink, MounterLink
+from vsysfs.daemon.worker.links import KeeperLink
 from vsysfs.daemon.worker.ticks import next_tick
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class Watch:
     _settings: Settings
     _faults: Faults
     _keeper: KeeperLink
-    _mounter: MounterLink
+    _mounter: Mounter
     _files: KeptFiles
     _log: LogStream
 

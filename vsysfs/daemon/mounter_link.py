@@ -1,0 +1,151 @@
+"""Starts the mounter and gives it jobs. It can keep no caller waiting past a deadline."""
+
+import subprocess
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+import trio
+
+from vsysfs.base.channel import Channel, Message, bare_python, checked
+from vsysfs.base.errors import Failure, describe
+from vsysfs.base.linux import memfd_create
+from vsysfs.base.progress import Patience
+from vsysfs.fs.mounting import PRIVATE_PATH
+from vsysfs.mounts.plan import INVALIDATION_SECONDS, JOB_SECONDS, Detach, Outcome, Place, Plan, Visit
+
+#: How long the mounter may leave a job unread.
+UNREAD_SECONDS = 20
+_UNFINISHED = "the mounter did not finish"
+
+_T = TypeVar("_T")
+
+
+class Mounter:
+    """The link to one mounter process, which starts with the first job if `start` was not called.
+
+    `mountpoint` is where the FUSE mount is, or `home` the namespace in which it is private. A mounter that
+    only detaches needs neither. Each job raises Failure, and is tried once more if the mounter died with it.
+    """
+
+    def __init__(self, mountpoint: str | None, home: int | None) -> None:
+        self._home = () if home is None else (home,)
+        self._args = [mountpoint or PRIVATE_PATH, *map(str, self._home)]
+        self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
+        self._patience: Patience | None = None
+
+    def start(self) -> None:
+        """Start the mounter unless it runs. Raises OSError."""
+        self._jobs()
+
+    def stop(self) -> None:
+        """Tell the mounter to exit once it has finished its jobs."""
+        if self._running:
+            (process, jobs), self._running, self._patience = self._running, None, None
+            jobs.close()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.5)
+
+    def end_if_stuck(self) -> bool:
+        """Kill a mounter that takes no job, and return whether it was killed. Call about once a second."""
+        if not (self._running and self._running[1].unread_share):
+            self._patience = None
+            return False
+        process, now = self._running[0], trio.current_time()
+        self._patience = self._patience or Patience(process.pid, UNREAD_SECONDS, now)
+        if not self._patience.has_run_out(now):
+            return False
+        process.kill()
+        self.stop()
+        return True
+
+    async def attach(self, place: Place, plan_for: Callable[[list[str], int | None], Plan]) -> Outcome:
+        """Mount a view whose plan depends on what the namespace has.
+
+        `plan_for` gets the mount points below /sys, such as "/fs/cgroup", and a detached clone of the
+        namespace's sysfs, which it then owns. It is called again if the job is tried again.
+        """
+
+        async def work() -> Outcome:
+            with self._visit(place, wants_sysfs=True) as job:
+                message, fds = await _answer(job)
+                job.send({"plan": plan_for(message["mount_points"], fds[0] if fds else None)})
+                return Outcome(**(await _answer(job))[0])
+
+        return await _twice(work, JOB_SECONDS)
+
+    async def reconcile(self, place: Place, goal: Plan | Detach) -> Outcome:
+        """Bring a namespace's mounts into line with a goal. If they are, this changes nothing."""
+
+        async def work() -> Outcome:
+            with self._visit(place, wants_sysfs=False) as job:
+                with suppress(ConnectionError):  # its reason for leaving may be waiting
+                    job.send({"detach": goal._asdict()} if isinstance(goal, Detach) else {"plan": goal})
+                return Outcome(**(await _answer(job))[0])
+
+        return await _twice(work, JOB_SECONDS)
+
+    async def invalidate(self, connection: int, data: bytes) -> None:
+        """Write messages of `fs.connection.invalidation` to the FUSE connection."""
+
+        async def work() -> None:
+            with open(memfd_create("invalidations"), "wb") as file:  # a socket could fill
+                file.write(data)
+                file.flush()
+                with self._job({}, [connection, file.fileno()]) as job:
+                    await _answer(job)
+
+        await _twice(work, INVALIDATION_SECONDS)
+
+    def _jobs(self) -> Channel:
+        if self._running is None or self._running[0].poll() is not None:
+            self.stop()
+            ours, theirs = Channel.pair()
+            ours.widen()
+            with theirs:
+                process = subprocess.Popen(
+                    bare_python("vsysfs.mounts.mounter", *self._args),
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=self._home,
+                )
+            self._running = process, ours
+        return self._running[1]
+
+    def _visit(self, place: Place, *, wants_sysfs: bool) -> Channel:
+        visit = Visit(place.pid, place.rootfs, place.inner, wants_sysfs)
+        return self._job({"visit": visit._asdict()}, [place.pidfd])
+
+    def _job(self, job: Message, fds: Sequence[int]) -> Channel:
+        """Give the mounter a job, and return the channel on which it answers."""
+        ours, theirs = Channel.pair()
+        with theirs:
+            try:
+                ours.widen()  # for a plan of any size
+                self._jobs().send(job, [theirs.fileno(), *fds])
+            except BaseException:
+                ours.close()
+                raise
+        return ours
+
+
+async def _answer(job: Channel) -> tuple[Message, list[int]]:
+    while (pulled := job.pull()) is None:
+        await trio.lowlevel.wait_readable(job.fileno())
+    return checked(pulled[0]), pulled[1]
+
+
+async def _twice(work: Callable[[], Awaitable[_T]], seconds: float) -> _T:
+    """Do work within a deadline, and a second time if the mounter died with it."""
+    for _ in range(2):
+        try:
+            with trio.fail_after(seconds):
+                return await work()
+        except (EOFError, ConnectionError):
+            continue
+        except trio.TooSlowError:
+            break
+        except OSError as error:
+            raise Failure(describe(error)) from None
+    raise Failure(_UNFINISHED)

@@ -1,0 +1,102 @@
+"""What the mounter is asked to do, where, and what it answers.
+
+The mounter is always of its caller's release, so these messages may change freely.
+"""
+
+from typing import Literal, NamedTuple, TypedDict
+
+from vsysfs.base.nodes import NodeFile
+
+#: How long the mounter may take over one mount namespace, and over one batch of invalidations.
+JOB_SECONDS, INVALIDATION_SECONDS = 100, 20
+
+#: A folder's `st_dev` and `st_ino`. A device that leaves and returns has the same path, but a new folder.
+FolderId = list[int]
+
+
+class Place(NamedTuple):
+    """A mount namespace, named by one of its processes."""
+
+    pid: int
+    pidfd: int
+    #: Where the process finds the root that it will have. A hook runs before its container has changed root.
+    rootfs: str = "/"
+    #: The job made this namespace from its own, as enroot and Apptainer do. It has copies of the covers,
+    #: which may be locked and lie anywhere. Its /dev and /proc are left alone.
+    inner: bool = False
+
+
+class PlannedNode(TypedDict):
+    name: str
+    rdev: int
+    mode: int
+
+
+class Plan(TypedDict):
+    """What a mount namespace must show to have its view. Applying a plan again changes nothing."""
+
+    #: The view's folder in the FUSE mount.
+    folder: str
+    #: A replayed host's own devices/, and the names of it and its neighbours that are to be bound in first.
+    replayed_devices: str | None
+    replayed_tops: list[str]
+    #: Folders of /sys to cover with the view's. A new id makes a new plan.
+    served: dict[str, FolderId | None]
+    #: Paths within the covers on which the real ones go back. Covers and bypasses may nest to any depth.
+    bypasses: dict[str, FolderId]
+    #: What the runtime makes read-only, of /sys and below. crun does that only after its hooks have run.
+    read_only: list[str]
+    #: Folders of /sys that the view has, to be added if the real sysfs lacks them.
+    grafts: list[str]
+    #: What /dev/infiniband holds; None leaves all of /dev alone.
+    rdma_nodes: list[PlannedNode] | None
+    #: Device numbers that must have no node in /dev.
+    hidden_nodes: list[int]
+    #: The N of each /dev/nvidiaN that is assigned, whether or not anyone has made that node yet.
+    nvidia_minors: list[int]
+    #: NVIDIA's names in the host's /dev, for a job that may have that folder. A new one makes a new plan.
+    nvidia_names: list[str]
+    #: The folders that we make below /dev must hold no mounts: see unbind.py.
+    unbind_nodes: bool
+    #: The major of IMEX channels, and those that may stay. A runtime can make one that the host's /dev lacks.
+    imex_major: int | None
+    imex_channels: list[int]
+    #: Names to take out of folders of /proc; None for all.
+    hidden_in_proc: dict[str, list[str] | None]
+    #: Keep a procfs with no cover on it: see spares.py.
+    spare_proc: bool
+    #: /dev is the runtime's own tmpfs, so that nodes can simply be removed.
+    own_dev: bool
+
+
+class Detach(NamedTuple):
+    """Asks that a mount namespace have its real folders again. Applying it again changes nothing."""
+
+    folder: str
+    #: The masks and device nodes that the container had before its view, which its mounts may not tell.
+    masks: list[str]
+    nodes: list[NodeFile]
+    #: Whether hidden GPUs may return to /dev and /proc.
+    with_gpus: bool
+    #: What becomes of a request to a cover: it is answered, it waits perhaps for ever, or it fails at once.
+    daemon: Literal["answers", "silent", "dead"]
+    #: How many seconds to wait for the view's files to be closed.
+    patience: float
+
+
+class Outcome(NamedTuple):
+    changed: bool
+    #: The folders, as "/sys/bus/pci", that had no cover at all. A dead cover that was replaced is not listed.
+    put_back: list[str]
+    #: Covers of the detached view are still busy. What is open in them works until the daemon stops.
+    in_use: bool
+
+
+class Visit(NamedTuple):
+    """Sends the mounter to a `Place`. It comes with a channel for the goal and the outcome, and the pidfd."""
+
+    pid: int
+    rootfs: str
+    inner: bool
+    #: Before it takes the goal, the mounter is to send the mount points below /sys, and a clone of the sysfs.
+    wants_sysfs: bool
