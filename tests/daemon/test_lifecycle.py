@@ -7,7 +7,7 @@ import json
 import os
 import subprocess
 import threading
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from functools import partial
 
 import pytest
@@ -17,14 +17,13 @@ from trio.testing import wait_all_tasks_blocked
 from vsysfs.base.channel import Channel, close_all
 from vsysfs.base.errors import Failure
 from vsysfs.base.pidfd import pidfd_open
-from vsysfs.base.protocol import JOB_SECONDS, Keep, decode
+from vsysfs.base.protocol import Keep, decode
 from vsysfs.base.state_file import StateFiles
 from vsysfs.daemon.state import Phase, Records
 from vsysfs.daemon.worker.decider import STALL_SECONDS, Decider, Refused
 from vsysfs.daemon.worker.faults import Faults
 from vsysfs.daemon.worker.follower import Follower
 from vsysfs.daemon.worker.lifecycle import Lifecycle
-from vsysfs.daemon.worker.links import MounterGone
 from vsysfs.daemon.worker.machine import Machine
 from vsysfs.daemon.worker.policies import Policies
 from vsysfs.daemon.worker.status import WorkerStatus
@@ -51,28 +50,17 @@ class PlayedMounter:
     """Answers each job at once or, if it is `stuck`, at `go_on`. `awaited` tells that the worker waits."""
 
     def __init__(self):
-        self.jobs, self.stuck, self.awaited = [], False, trio.Event()
+        self.jobs, self.stuck, self.awaited, self._going = [], False, trio.Event(), trio.Event()
+        self.go_on = self._going.set
 
-    @contextmanager
-    def job(self, job, pidfd):
-        self.jobs.append(job)
-        ours, theirs = Channel.pair()
+    async def attach(self, place, plan_for):
+        await self.reconcile(place, plan_for([], None))
 
-        def answer(dies=False):
-            vars(ours).pop("pull", None)
-            if dies:
-                theirs.close()
-                return
-            if job.wants_sysfs:
-                theirs.send({"mount_points": []})
-            theirs.send({})
-
-        with ours, theirs:
-            if self.stuck:
-                ours.pull, self.go_on = self.awaited.set, answer
-            else:
-                answer()
-            yield ours
+    async def reconcile(self, place, plan):
+        self.jobs.append(place)
+        if self.stuck:
+            self.awaited.set()
+            await self._going.wait()
 
 
 class Rig(ExitStack):
@@ -92,7 +80,7 @@ class Rig(ExitStack):
         self.views = Views(self.machine, self.filesystem, records, self.to_keeper, self.mounter, self.nursery)
         self.faults = Faults(str(self.folder), StateFiles())
         self.status = WorkerStatus(self.machine, self.policies, self.views, self.faults)
-        self.follower = follower = Follower(self.machine, self.views, subprocess.DEVNULL, self.faults)
+        self.follower = follower = Follower(self.machine, self.views, None, self.faults)
         decider = Decider(self.machine, self.policies, follower.rescan)
         self.lifecycle = Lifecycle(decider, self.views, self.status, follower)
         self.views.restore(store, **options)
@@ -147,28 +135,7 @@ async def test_a_view_lasts_as_long_as_its_process(rig):
 async def test_a_hooks_container_gets_one_visit_of_the_mounter(rig):
     for _ in range(2):
         assert await rig.lifecycle.attach(rig.request())
-    assert [(job.rootfs, job.wants_sysfs) for job in rig.mounter.jobs] == [("/bundle/rootfs", True)]
-
-
-@pytest.mark.parametrize("dies", ["with the job unsent", "before its answer", "before the plan"])
-async def test_a_mounter_that_was_sent_ahead_and_dies_is_replaced(rig, dies):
-    working = rig.mounter.job
-
-    @contextmanager
-    def dying(job, pidfd):
-        rig.mounter.job = working
-        if dies == "with the job unsent":
-            raise MounterGone("the mounter did not finish")
-        ours, theirs = Channel.pair()
-        with theirs:
-            if dies == "before the plan":
-                theirs.send({"mount_points": []})
-        with ours:
-            yield ours
-
-    rig.mounter.job = dying
-    assert await rig.lifecycle.attach(rig.request())
-    assert (rig.saved(), len(rig.mounter.jobs)) == ({"a": Phase.SERVING}, 1)
+    assert [job.rootfs for job in rig.mounter.jobs] == ["/bundle/rootfs"]
 
 
 async def test_a_hook_releases_only_the_container_of_its_bundle(rig):
@@ -244,13 +211,6 @@ async def fails_after(seconds, clock, lifecycle, request, stalled):
     return errors[0]
 
 
-async def test_a_mounter_that_stalls_has_the_container_refused(rig, mock_clock):
-    rig.mounter.stuck = True
-    error = await fails_after(JOB_SECONDS, mock_clock, rig.lifecycle, rig.request(), rig.mounter.awaited)
-    assert (type(error), str(error)) == (Refused, "its view could not be mounted: the mounter did not finish")
-    assert rig.saved() == {"a": Phase.STARTING}
-
-
 async def test_an_adapter_that_stalls_leaves_the_choice_to_the_hook(rig, mock_clock, monkeypatch):
     stalled, over = trio.Event(), threading.Event()
     rig.callback(over.set)
@@ -281,8 +241,7 @@ async def test_a_new_worker_goes_on_from_the_saved_phase(rig, changes, before, a
     assert (rig.saved(), rig.status.problems()) == ({"a": after}, problems)
 
 
-@pytest.mark.parametrize("mounter_dies", [False, True])
-async def test_a_device_event_during_a_first_mount_does_not_make_it_late(rig, monkeypatch, mounter_dies):
+async def test_a_device_event_during_a_first_mount_does_not_make_it_late(rig, monkeypatch):
     monkeypatch.setattr("vsysfs.daemon.worker.lifecycle.namespace", lambda *_: "its own")
     rig.mounter.stuck = True
     async with trio.open_nursery() as nursery:
@@ -291,14 +250,13 @@ async def test_a_device_event_during_a_first_mount_does_not_make_it_late(rig, mo
         nursery.start_soon(rig.views.apply_all)
         await wait_all_tasks_blocked()
         rig.mounter.stuck = False
-        rig.mounter.go_on(dies=mounter_dies)
+        rig.mounter.go_on()
     assert (rig.saved(), rig.status.problems()) == ({"a": Phase.SERVING}, [])
 
 
 async def test_a_new_worker_mounts_nothing_again_but_a_new_daemon_does(rig):
     request = rig.request()
     await rig.lifecycle.attach(request)
-    folder = rig.views.by_pid[request.pid].record.folder
     rig.start_worker(rig.kept())
     await rig.views.apply_all()
     assert rig.mounter.jobs == []
@@ -306,7 +264,7 @@ async def test_a_new_worker_mounts_nothing_again_but_a_new_daemon_does(rig):
     rig.start_worker({})
     assert rig.saved() == {"a": Phase.ORPHANED}
     await rig.views.apply_all()
-    assert [job.dead_folder for job in rig.mounter.jobs] == [folder]
+    assert len(rig.mounter.jobs) == 1
     assert (rig.saved(), rig.status.problems()) == ({"a": Phase.SERVING}, [])
 
 

@@ -46,11 +46,3 @@ def test_a_message_passes_between_releases(fields, message):
 )
 def test_a_message_that_is_unknown_too_new_or_garbled_is_none(fields):
     assert p.decode(fields) is None
-
-
-def test_each_field_that_the_first_releases_plan_lacks_has_a_default():
-    first = (
-        "folder replayed_devices covers grafts rdma_nodes hidden_nodes imex_major imex_channels "
-        "hidden_in_proc own_dev"
-    )
-    assert set(p.Plan.__annotations__) - set(first.split()) == set(p.PLAN_DEFAULTS)

@@ -42,20 +42,15 @@ def masks_of(container):
 
 
 def until_notifying(worker):
-    """Adds or removes a disk, and waits for the process that tells the kernel's caches."""
+    """Adds or removes a disk, and waits for the mounter's fork that tells the kernel's caches."""
     return f"""
         : >{HURRY}; notifier=; turns=0
         until [ "$notifier" ]; do
             [ $((turns % 200)) != 0 ] || {TOGGLE}
             turns=$((turns + 1))
-            /run/busybox usleep 10000
-            for thread in /proc/{worker}/task/*; do
-                children=; read -r children <$thread/children || :
-                for child in $children; do
-                    read -r command </proc/$child/cmdline || :
-                    case $command in *fs.notifier*) notifier=$child; esac
-                done
-            done
+            /run/busybox usleep 2000
+            mounter=; read -r mounter _ </proc/{worker}/task/{worker}/children || :
+            [ -z "$mounter" ] || read -r notifier _ </proc/$mounter/task/$mounter/children || :
         done
     """
 
@@ -126,7 +121,7 @@ def test_readers_outlive_the_worker(guest, daemon, rails, watch, end, record_pro
             assert results.keys() <= right[operation], operation
         assert lost <= ROUNDS
     assert [masks_of(container) for container in rails] == [["tmpfs"] * 3] * 2
-    guest.eventually("! pgrep -f 'fs[.]notifier'")
+    guest.eventually("[ $(pgrep -fc 'mounts[.]mounter') = 1 ]")
 
 
 @old_kernel

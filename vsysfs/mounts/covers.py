@@ -228,7 +228,8 @@ class _Decider:
         return iter({mount.device: Abort(mount.point) for mount in reversed(dead)}.values())
 
     def grafts(self) -> Iterator[Step]:
-        missing = [path for path in self._plan["grafts"] if path not in self._found.shown]
+        covered = {self._site.path(m.point) for m in self._table.reachable(self._site.point)}
+        missing = [path for path in self._plan["grafts"] if path not in {*self._found.shown, *covered}]
         for parent in dict.fromkeys(map(dirname, missing)):
             place = self._site.place(parent)
             under = self._table.top(place) if place and parent in self._found.shown else None

@@ -228,13 +228,14 @@ class Target:
         Return whether any went. Those that are locked stay.
         """
         went, locked = False, set[str]()
+        unwanted = set(filter(is_unwanted, self.read_table().mounts))
         while True:
             table = self.read_table()
             stacks = {
                 top.point: [mount for mount in table.chain(top.point) if mount.point == top.point]
                 for top in table.reachable(folder)
             }
-            points = [point for point, stack in stacks.items() if any(map(is_unwanted, stack))]
+            points = [point for point, stack in stacks.items() if not unwanted.isdisjoint(stack)]
             # Only the outermost, so that no path leads through a cover.
             outermost = [p for p in points if not within(os.path.dirname(p), *points) and p not in locked]
             if not outermost:
