@@ -27,7 +27,7 @@ def test_the_tree_outlives_its_worker_and_its_file(engine, serve, guest, sandbox
     container = engine.start(devices=nodes)
     before = container.sh(PLACES)
     switch = "/sys/devices/pcifffe:0b/fffe:0b:00.0/fffe:0c:00.0"
-    assert before.split()[:2] == [f"{switch}/fffe:0d:01.0/fffe:0f:00.0"] * 2
+    assert before.split()[:2] == [f"{switch}/0000:00:02.7/0000:fd:00.0"] * 2
 
     file.unlink()
     worker = daemon.status()["pid"]

@@ -3,6 +3,7 @@
 import json
 import re
 import stat
+from xml.etree import ElementTree
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.support.mounted import on_host, run_argv, write_policy
 from tests.support.sandbox import VSYSFS
 from vsysfs.host.sim import description as d
 from vsysfs.host.sim.builder import build
+from vsysfs.policy.topology.distance import Distance
 from vsysfs.view.view import View
 
 LSTOPO = "lstopo-no-graphics --whole-io --disallowed --of xml"
@@ -41,9 +43,45 @@ def test_programs_run_clean_and_hwloc_finds_each_devices_numa_node(sandbox, clou
     assert len(re.findall(r" 0302: ", listed)) == len(re.findall(r" 0207: ", listed)) == 2
     for gpu, adapter, numa in rails:
         [nodes] = [nodes for _, nodes, names in found.values() if adapter.name in names]
-        assert int(nodes, 16) == 1 << numa
-        # hwloc gives all of a bus one place, and a GPU cannot leave its bus.
-        assert int(found[gpu.address][1], 16) == (0b11 if name == "one bus" else 1 << numa)
+        # hwloc gives all of a root bus one place, and devices that shared one stay on it.
+        assert int(nodes, 16) == int(found[gpu.address][1], 16) == (1 << numa if name == "hyperv" else 0b11)
+
+
+def hwloc_distances(xml):
+    """Return how near each adapter is to each GPU, by their deepest shared object, like `nvidia-smi topo`."""
+    gpus, adapters = {}, {}
+
+    def walk(element, above):
+        if element.get("pci_type", "").startswith("0302"):
+            gpus[element.get("pci_busid")] = above
+        if element.get("name", "").startswith("mlx5_"):
+            adapters[element.get("name")] = above
+        for child in element.findall("object"):
+            walk(child, [*above, element])
+
+    def distance(one, other):
+        shared = [element for element in one if element in other][-1]
+        if shared.get("type") == "Bridge":
+            return Distance.PIX if shared.get("pci_busid") else Distance.PHB
+        return Distance.NODE if int(shared.get("nodeset"), 16).bit_count() == 1 else Distance.SYS
+
+    walk(ElementTree.fromstring(xml), [])
+    return {(gpu, name): distance(gpus[gpu], adapters[name]) for gpu in gpus for name in adapters}
+
+
+def check_no_distance_is_worse(sandbox, host, top):
+    def distances(rebuild):
+        argv = run_argv(sandbox, f"gpus: all, rdma: all, rebuild_pci: {rebuild}", host=host, top=top)
+        return hwloc_distances(outputs(sandbox, argv, [LSTOPO])[0])
+
+    plain, rebuilt = distances("false"), distances("true")
+    assert len(plain) >= 16 and plain.keys() == rebuilt.keys()
+    assert [pair for pair in plain if rebuilt[pair] > plain[pair]] == []
+
+
+@pytest.mark.parametrize("name", GUESTS)
+def test_hwloc_finds_no_adapter_farther_from_a_gpu_than_without(sandbox, cloud, name):
+    check_no_distance_is_worse(sandbox, cloud(name).host.folder, cloud(name).top)
 
 
 def test_hwlocs_dump_of_a_true_tree_rebuilds_it(sandbox):
@@ -73,7 +111,7 @@ def test_a_run_within_a_rebuilt_view_keeps_its_tree(sandbox, cloud):
     script = f"realpath /sys/class/infiniband/*/device /sys/class/pci_bus/0000:00/device/{gpu}"
     result = sandbox.run([*in_view(sandbox, guest), VSYSFS, "run", inner, "--", "sh", "-ec", script])
     switch = "/sys/devices/pcifffe:06/fffe:06:00.0/fffe:07:00.0"
-    assert result.stdout.split() == [f"{switch}/fffe:08:01.0/fffe:0a:00.0", f"{switch}/fffe:08:00.0/{gpu}"]
+    assert result.stdout.split() == [f"{switch}/0000:00:01.7/0000:fe:00.0", f"{switch}/fffe:08:00.0/{gpu}"]
 
 
 @pytest.mark.parametrize("name", ["one bus", "root ports"])

@@ -138,7 +138,7 @@ def test_on_a_shared_bus_only_adapters_that_nccl_would_fuse_are_renumbered(machi
     found = moves(guest, on_one_switch(*(f"0000:00:0{slot}.0" for slot in range(1, 5))), tmp_path)
     assert len(found) == 5
     renumbered = {address: move.shown_address for address, move in found.items() if move.renumbered}
-    assert renumbered == {"0000:00:02.0": "fffe:05:00.0", "0000:00:02.1": "fffe:05:00.1"}
+    assert renumbered == {"0000:00:02.0": "0000:ff:00.0", "0000:00:02.1": "0000:ff:00.1"}
 
 
 def test_an_adapter_with_vfs_on_a_shared_bus_is_refused(machine, tmp_path):

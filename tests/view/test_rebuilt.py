@@ -58,10 +58,12 @@ def shape_faults(seen):
         name: resolve(seen, f"sys/bus/pci/devices/{name}") for name in names_in(seen, "sys/bus/pci/devices")
     }
     for name, folder in listed.items():
-        if posixpath.basename(folder) != name or by_bus(seen, name) != folder:
+        is_spare_port = name.endswith(".7") and "/pcifff" in folder  # on a real bus, for hwloc alone
+        if posixpath.basename(folder) != name or not (is_spare_port or by_bus(seen, name) == folder):
             yield f"{name} is at {folder}"
         above = posixpath.dirname(folder)
-        if name.startswith("fff") and f"{above}/config" in seen:
+        # A made-up bridge, or an adapter with a made-up address.
+        if name.startswith(("fff", "0000:f")) and f"{above}/config" in seen:
             first, last = seen[f"{above}/config"].content[0x19:0x1B]
             own_last = (
                 seen[f"{folder}/config"].content[0x1A] if "0604" in value(seen, f"{folder}/class") else first
@@ -99,8 +101,8 @@ def test_each_gpu_is_beside_its_adapter(cloud, name):
 def test_a_view_of_one_rail_has_only_its_bridges_and_the_same_as_any_view(cloud, name):
     guest = cloud(name)
     one, every = view_of(guest, "gpus: [3], rdma: nearest, rebuild_pci: true"), view_of(guest, EVERYTHING)
-    made_up = {n: e for n, e in one.listing("sys/bus/pci/devices").items() if n.startswith("fffe:")}
-    assert len(made_up) == 4 + (name == "one bus")  # a root port, a switch with two ports; the adapter
+    made_up = {n: e for n, e in one.listing("sys/bus/pci/devices").items() if b"/pcifffe:" in e.data}
+    assert len(made_up) == 6  # a root port, a switch with two ports, the GPU and the adapter
     assert one.listing("sys/bus/pci/devices").items() <= every.listing("sys/bus/pci/devices").items()
     assert sum(folder.startswith("pcifffe:") for folder in one.listing("sys/devices")) == 1
 
@@ -111,12 +113,12 @@ def test_an_adapter_on_a_shared_bus_gets_a_bus_of_its_own_and_answers_to_both_ad
     for folder in ("sys/bus/pci/devices", "sys/bus/pci/drivers/mlx5_core"):
         listing = view.listing(folder)
         assert real not in listing
-        assert view.lookup(f"{folder}/{real}") == listing["fffe:05:00.0"]
-        assert listing["fffe:05:00.0"].data.endswith(b"/fffe:03:01.0/fffe:05:00.0")
+        assert view.lookup(f"{folder}/{real}") == listing["0000:ff:00.0"]
+        assert listing["0000:ff:00.0"].data.endswith(b"/fffe:02:00.0/0000:00:00.7/0000:ff:00.0")
     assert view.lookup(f"sys/devices/pci0000:00/{real}") is None
-    assert view.lookup("sys/devices/pci0000:00/fffe:05:00.0") is None
+    assert view.lookup("sys/devices/pci0000:00/0000:ff:00.0") is None
     assert view.lookup(f"sys/bus/pci/devices/{guest.adapter('mlx5_1').address}") is None
-    assert view.lookup("sys/bus/pci/devices/fffe:0a:00.0") is None
+    assert view.lookup("sys/bus/pci/devices/0000:fe:00.0") is None
 
 
 def test_the_link_speeds_are_the_files(cloud):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vsysfs.host.inventory import Function, Inventory
 from vsysfs.host.pci import ADDRESS, ROOT_BUS
-from vsysfs.policy.topology.pci_tree import Move, RebuiltTree
+from vsysfs.policy.topology.pci_tree import Move, RebuiltTree, shared_roots
 from vsysfs.view import bridges
 from vsysfs.view.paths import join, within
 from vsysfs.view.verdict import Entry
@@ -65,8 +65,11 @@ class Rebuilt:
             for f in inventory.functions.values()
             if f.path not in above_moved and f.path not in self._by_old
         ]
-        # Real root buses and bridges with nothing left behind them. hwloc would put the devices back there.
-        vacated = above_moved.difference(*map(_folders_above, (*others, *on_shared_buses)))
+        # hwloc puts a device back below any real bridge that is left. That costs it the device's NUMA node,
+        # and so the empty ones go, unless they are what tells hwloc that a GPU and an adapter are near.
+        shared = shared_roots(inventory.functions.values())
+        near = [move.function for move in moves if move.function.root in shared]
+        vacated = above_moved.difference(*map(_folders_above, (*others, *on_shared_buses, *near)))
         self._vacated = tuple(f"{folder}/" for folder in vacated)
 
     def _keep_buses_leading_to(self, moves: list[Move], inventory: Inventory) -> list[Function]:

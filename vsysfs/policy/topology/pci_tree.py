@@ -3,11 +3,12 @@
 It is saved with the view, and holds all that serving needs of the topology file. Paths are relative to /sys.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from vsysfs.host.inventory import Function, Inventory
+from vsysfs.host.inventory import Function, Inventory, Role
 from vsysfs.host.pci import ADDRESS
 
 
@@ -101,3 +102,15 @@ class RebuiltTree:
                 shown, card, root = places[function.physfn]
                 if shown == function.physfn:
                     yield Move(function, f"{card.port}/{address}", card, root)
+
+
+def shared_roots(functions: Iterable[Function]) -> set[str]:
+    """Return the real root buses that have both a GPU and an adapter among these functions.
+
+    hwloc, and so `nvidia-smi topo`, builds its tree from bus numbers, and a GPU's cannot change. It can only
+    find these devices as near as before if it still finds them below their real root bus.
+    """
+    roots: dict[Role, set[str]] = defaultdict(set)
+    for function in functions:
+        roots[function.role].add(function.root)
+    return roots[Role.GPU] & roots[Role.RDMA]

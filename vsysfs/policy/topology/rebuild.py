@@ -17,10 +17,11 @@ from vsysfs.host.pci import (
     NETWORK_CLASS,
     device_zero,
     function_zero,
+    slot_of,
 )
 from vsysfs.host.tree import Host
 from vsysfs.policy.topology.fit import check_devices, locality, misfit, numa_masks
-from vsysfs.policy.topology.pci_tree import Bridge, Card, Link, RebuiltTree, RootBus
+from vsysfs.policy.topology.pci_tree import Bridge, Card, Link, RebuiltTree, RootBus, shared_roots
 from vsysfs.policy.topology.seats import Part, Seat
 from vsysfs.policy.topology.topology_file import Topology
 
@@ -85,6 +86,9 @@ class _Builder:
         self._numa_masks = numa_masks(host)
         self._domain = _free_domain(topology, inventory)
         self._last_bus = 0  # which stays free: Hyper-V puts a device that comes later on bus 0 of any domain
+        self._shared_roots = shared_roots(inventory.functions.values())
+        #: The addresses and buses that are in use in the host's own domains.
+        self._taken = {*inventory.functions, *host.sys.names("class/pci_bus")}
         self._bridges: list[Bridge] = []
         self._cards: list[Card] = []
         #: The host's functions, by the address in the file that places them.
@@ -126,10 +130,9 @@ class _Builder:
             if len(seat.switches) > depth:
                 part = seat.switches[depth]
                 self._switch(port, behind, group, (*above, part))
+                self._add_bridge(port, behind, ids, part.link, part.line)
             else:
-                part = seat.device
-                self._card(port, behind, group)
-            self._add_bridge(port, behind, ids, part.link, part.line)
+                self._card(port, behind, group, ids)
 
     def _switch(self, port: str, bus: int, seats: _Seats, switches: tuple[Part, ...]) -> None:
         switch = switches[-1]
@@ -143,17 +146,41 @@ class _Builder:
         if self._cards and f"{self._cards[-1].port}/".startswith(f"{path}/"):
             self._bridges.append(Bridge(path, bus, self._last_bus, ids, link, line))
 
-    def _card(self, port: str, bus: int, seats: _Seats) -> None:
+    def _card(self, port: str, bus: int, seats: _Seats, ids: tuple[int, int, int, int]) -> None:
+        """Add a card and its port. `port` and `bus` are their places in the made-up domain."""
         functions = [function for address in seats for function in self._placed_by.get(address, ())]
         shown = {function.address: function.address for function in functions}
         device = _first(seats).device
-        for number, address in enumerate(sorted(f.address for f in functions if self._renumbers(f, shown))):
+        renumbered = [function for function in functions if self._renumbers(function, shown)]
+        domain = self._domain
+        if renumbered and renumbered[0].root in self._shared_roots and (spare := self._spare(renumbered[0])):
+            name, bus = spare
+            port, domain = f"{posixpath.dirname(port)}/{name}", name.partition(":")[0]
+        for number, address in enumerate(sorted(function.address for function in renumbered)):
             if any(function.physfn == address for function in self._inventory.functions.values()):
                 problem = f"{address} needs a bus of its own for NCCL, and its VFs cannot follow it there"
                 raise misfit(self._topology, device.line, problem)
-            shown[address] = f"{self._domain}:{bus:02x}:00.{number}"
+            shown[address] = f"{domain}:{bus:02x}:00.{number}"
         if shown:
             self._cards.append(Card(port, tuple(shown.items()), device.link, device.line))
+            self._bridges.append(Bridge(port, bus, bus, ids, device.link, device.line))
+
+    def _spare(self, adapter: Function) -> tuple[str, int] | None:
+        """Take an address for a port on an adapter's real root bus, and a bus number for what is behind it.
+
+        Both are far from those that hot-plug gives out: a last function of a slot in use, and a high bus.
+        """
+        domain, root_bus, _ = (*adapter.ancestors, adapter.address)[0].split(":")
+        slots = [slot_of(a) for a in self._inventory.functions if a.startswith(f"{domain}:{root_bus}:")]
+        ports = (f"{slot}.{function}" for function in range(7, 0, -1) for slot in slots)
+        buses = (f"{domain}:{number:02x}" for number in range(_LAST_BUS, int(root_bus, 16), -1))
+        port, bus = (
+            next((name for name in names if name not in self._taken), None) for names in (ports, buses)
+        )
+        if port is None or bus is None:
+            return None
+        self._taken |= {port, bus}
+        return port, int(bus.partition(":")[2], 16)
 
     def _renumbers(self, function: Function, card: Mapping[str, str]) -> bool:
         """Whether a function needs a made-up address.
