@@ -28,12 +28,12 @@ def variables(machine, assignment):
     return variables_for(machine.host, held_devices(assignment, machine.inventory))
 
 
-def check_views(machine, decide, tmp_path):
+def check_views(machine, decide, tmp_path, extra_gpus=frozenset()):
     """Audits the views that `decide(machine)` gives. A capture must give the same, with the same nodes."""
     archive = tmp_path / "host.tar"
     write_archive(anonymize(collect(machine.host)), archive)
     with loaded_host(str(archive)) as host:
-        replayed = Machine(host, scan(host))
+        replayed = Machine(host, scan(host, extra_gpus))
         assert decide(replayed) == decide(machine)
         for assignment in decide(machine):
             assert nodes_of(assignment, replayed.inventory) == nodes_of(assignment, machine.inventory)

@@ -18,13 +18,13 @@ def machine(tmp_path_factory):
     """Builds a host from a description, or from root buses. `edit` may change its folder before the scan."""
     with contextlib.ExitStack() as stack:
 
-        def make(*roots, description=None, edit=lambda folder: None):
+        def make(*roots, description=None, edit=lambda folder: None, extra_gpus=frozenset()):
             folder = tmp_path_factory.mktemp("host")
             folder.chmod(0o755)
             build(description or d.Description(roots, cores=1, gids=4, pkeys=2), folder)
             edit(Path(folder))
             host = stack.enter_context(contextlib.closing(open_host(str(folder))))
-            return Machine(host, scan(host))
+            return Machine(host, scan(host, extra_gpus))
 
         yield make
 

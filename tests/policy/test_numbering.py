@@ -77,3 +77,36 @@ def test_numbers_that_cannot_be_counted_keep_every_gpu(machine, gpus, environ, e
     assert host.shown(found) == expected
     assert doubt in found.doubt
     assert bool(found.doubt) == bool(doubt)
+
+
+ZE, HIERARCHY = "ZE_AFFINITY_MASK", "ZE_FLAT_DEVICE_HIERARCHY"
+
+
+@pytest.mark.parametrize("driver", ["i915", "xe"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({ZE: "2,3,4,5"}, "0,1,2,3"),
+        ({ZE: "5,2", HIERARCHY: "FLAT"}, "3,0"),
+        ({ZE: "3", HIERARCHY: "COMBINED"}, "1"),
+        ({ZE: "1,2", HIERARCHY: "COMPOSITE"}, "0,1"),
+        ({ZE: "2.1,1"}, "1.1,0"),
+    ],
+)
+def test_level_zero_counts_tiles_unless_it_is_told_to_count_cards(machine, driver, before, after):
+    host = machine(d.Root(0x10, (d.IntelGpu(driver=driver),) * 4))
+    found = renumbered(before, host.inventory, host.view("gpus: [1, 2]"))
+    assert (found.variables, found.warning) == ({ZE: after}, "")
+
+
+def test_level_zero_counts_each_cards_own_tiles_and_integrated_graphics_last(machine):
+    onboard = (d.Chipset(), d.Chipset(), d.IntegratedGraphics())
+    host = machine(d.Root(0, (d.IntelGpu(tiles=1), d.IntelGpu(), d.IntelGpu()), onboard))
+    assert renumbered({ZE: "3,4,5"}, host.inventory, host.view("gpus: [0, 3]")).variables == {ZE: "0,1,2"}
+
+
+def test_an_index_in_a_policy_counts_the_cards_before_their_vfs(machine):
+    host = machine(d.Root(0x10, (d.IntelGpu(tiles=1, vfs=2), d.IntelGpu(tiles=1))))
+    found = [host.view(f"gpus: [{index}]") for index in range(4)]
+    assert [min(one.gpus)[5:] for one in found] == ["11:00.0", "12:00.0", "11:00.1", "11:00.2"]
+    assert renumbered({ZE: "3"}, host.inventory, found[1]).variables == {ZE: "0"}  # it counts in PCI order

@@ -7,12 +7,14 @@ import re
 import stat
 from typing import NamedTuple
 
+from vsysfs.host.pci import is_efa
 from vsysfs.host.sim.writer import ROOT_ONLY
 
 _STUB_FILE = re.compile(
     r"class|(subsystem_)?(vendor|device)|revision|subsystem|(max|current)_link_(speed|width)"
     r"|numa_node|local_cpu(s|list)"
 )
+_LISTED_STUB_FILE = re.compile(r"config|irq|resource|modalias|uevent")
 _ADDRESS = re.compile(r"[0-9a-f]{4,5}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _KFD_NODES = "sys/devices/virtual/kfd/kfd/topology/nodes"
 _WORD = re.compile(r"[A-Za-z0-9_]+")
@@ -126,6 +128,11 @@ def _leaks(snapshot, inventory, assignment, in_use):
     hidden -= rdma | parts | assignment.gpus | assignment.nvswitches
     stubs = {address[:-1] + "0" for address in rdma} | {address[:-4] + "00.0" for address in rdma}
     stubs |= {gpu.address for gpu in inventory.gpus if assignment.peer_stubs}
+    # Beside EFAs, hidden GPUs may be listed; and a disk keeps the path that leads to it.
+    with_efa = any(adapter.function and is_efa(adapter.function) for adapter in adapters) and assignment.gpus
+    listed = {gpu.address for gpu in inventory.gpus if with_efa}
+    disks = {_ADDRESS.findall(folder)[-1] for folder in inventory.disk_folders}
+    stubs |= listed | disks
 
     folders = {address: f"sys/{function.path}" for address, function in inventory.functions.items()}
     place = _placer(inventory, assignment)
@@ -147,6 +154,12 @@ def _leaks(snapshot, inventory, assignment, in_use):
             yield f"{path} names {word}"
         for address in hidden.intersection(_ADDRESS.findall(f"{path} {text}")):
             below = "" if path == folders[address] else path.removeprefix(shown_at[address])
+            if address in listed and (
+                path == f"sys/bus/pci/devices/{address}" or _LISTED_STUB_FILE.fullmatch(below[1:])
+            ):
+                continue
+            if address in disks and re.search(r"/host\d+(/|$)", f"{path}/ {text}"):
+                continue
             if not (address in stubs and below != path and (not below or _STUB_FILE.fullmatch(below[1:]))):
                 yield f"{path} names {address}"
 
@@ -167,7 +180,8 @@ def _gpu_faults(snapshot, inventory, assignment):
     held = {}
     for device in (device for device in inventory.devices if device.group == "gpus"):
         keys = {key for gpu, key in assignment.partitions if gpu == device.key}
-        held |= dict.fromkeys(device.nodes, device.key in assignment.gpus)
+        # A node that may be any of several chips' shows with each of them.
+        held |= {node: held.get(node, False) or device.key in assignment.gpus for node in device.nodes}
         for partition in device.partitions if keys else ():
             held |= dict.fromkeys(partition.nodes, partition.key in keys)
     place = _placer(inventory, assignment)
@@ -214,5 +228,9 @@ def _disagreements(snapshot, inventory, assignment):
     if in_sys != in_dev:
         yield f"/sys has the nodes {in_sys}, and /dev has {in_dev}"
     for adapter in adapters:
-        if adapter.uverbs and adapter.uverbs.rdev not in in_dev.values():
+        if (
+            adapter.uverbs
+            and adapter.key not in assignment.mad_only
+            and adapter.uverbs.rdev not in in_dev.values()
+        ):
             yield f"{adapter.name} has no node"

@@ -65,6 +65,9 @@ OTHER_KINDS = {
     "amd": (d.Switch((d.AmdGpu(partitions=2), d.AmdGpu(), d.AmdGpu(), d.Nvme())),),
     "gaudi": (d.Gaudi(), d.Gaudi(nodes="virtual"), d.Gaudi()),
     "slingshot": (d.Cassini(), d.Cassini(), d.Gpu()),
+    "omni-path": (d.OmniPath(), d.OmniPath(ports=2), d.OmniPath(), d.Gpu()),
+    "efa": (d.Switch((d.Gpu(), d.Gpu(), d.Efa(), d.Efa())),) * 3,
+    "iser": (d.Switch((d.Nic(disks=1), d.Nic(disks=2), d.Nic(disks=1), d.Gpu())),),
 }
 
 

@@ -78,4 +78,4 @@ def majors_of(*drivers: str) -> frozenset[int]:
 
 def managed_majors() -> frozenset[int]:
     """The majors of GPU and RDMA drivers: all that can be known of a node without an inventory."""
-    return majors_of("nvidia", "infiniband", "kfd", "habanalabs", "ucxi")
+    return majors_of("nvidia", "infiniband", "kfd", "habanalabs", "ucxi", "hfi1", "neuron")

@@ -56,7 +56,7 @@ static const char *const REPORTED[] = {
     "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_JOB_NICS",
     "SLURM_STEP_NICS", "SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK", "OMPI_MCA_btl_openib_if_include", "SYSTEMD_DEVICE_VERIFY_SYSFS",
-    "APPTAINER_MOUNT", "SINGULARITY_MOUNT", NULL};
+    "APPTAINER_MOUNT", "SINGULARITY_MOUNT", "ZE_FLAT_DEVICE_HIERARCHY", NULL};
 /* Folders of /dev with no node of ours. Some are large, and users may fill others. */
 static const char *const NOT_SEARCHED[] = {"block", "char", "cpu", "hugepages", "mqueue", "pts", "shm", NULL};
 

@@ -76,6 +76,8 @@ class Device:
     function: Function | None = None
     parts: tuple[str, ...] = ()  # the addresses of its further functions, such as a GPU's audio
     nodes: tuple[Node, ...] = ()  # any one of them grants it
+    #: Those of its nodes that may be another device's, since sysfs does not tell. Each such device has them.
+    unplaced_nodes: tuple[Node, ...] = ()
     shared_nodes: tuple[Node, ...] = ()  # its users need these too, as nvidiactl, but they grant nothing
     folders: tuple[str, ...] = ()  # in /sys, and its alone, though no address in their paths says so
     #: Folders that every view lists, because their readers count them. Without it, their files read EPERM.
@@ -95,7 +97,7 @@ class Device:
     @property
     def node(self) -> Node | None:
         """The node through which it is mainly used."""
-        return self.nodes[0] if self.nodes else None
+        return next((node for node in self.nodes if node not in self.unplaced_nodes), None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,13 +119,14 @@ class Partition:
 class Gpu(Device):
     group: Group = "gpus"
     function: Function
-    index: int = 0  # among the GPUs of every kind, in PCI order
+    index: int = 0  # among the GPUs of every kind: the cards in PCI order, and then their VFs
     minor: int | None = None
     uuid: str | None = None
     model: str | None = None
     #: Its vendor's driver holds it, so CUDA or its like counts it. One that is bound to vfio-pci is not.
     computes: bool = True
     sliced: bool = False  # it is divided into MIG slices
+    tiles: int = 1  # Intel's libraries count each as a GPU, but they are granted together
     partitions: tuple[Partition, ...] = ()  # an AMD GPU has one or more
 
     @property
@@ -216,11 +219,15 @@ class Adapter(Device):
     path: str = ""  # its folder, such as "devices/.../infiniband/mlx5_0"
     ports: tuple[Port, ...] = ()
     uverbs: Node | None = None  # the one of its nodes that carries a job's data
+    data_nodes: tuple[Node, ...] = ()  # any others that do, outside /dev/infiniband
+    #: Its number, if its libraries find adapters and ports by counting from the first, as Omni-Path's do.
+    unit: int | None = None
     guid: str | None = None
     #: The function that gives it its place in the PCI tree: its own, or that of a software device's netdev.
     seat: Function | None = None
     dma: Function | None = None  # with Data Direct: the function through which it reaches its GPU
     nvlink_bridge: bool = False
+    switchdev: bool = False  # it is a PF that has vports or representors
     management: bool = False  # a function's second ibdev, with no `uverbs`, such as a ConnectX-8's smi0
     #: True if it was moved into another network namespace, so that only its nodes are left in this sysfs.
     elsewhere: bool = False
@@ -266,6 +273,8 @@ class Inventory:
     slots: Mapping[str, str] = field(default_factory=dict)
     #: The `Kind.name` of each function that a kind has claimed, by address.
     kinds: Mapping[str, str] = field(default_factory=dict)
+    #: The folders below managed functions that hold disks. They show in every view.
+    disk_folders: tuple[str, ...] = ()
     #: What the kinds' `change_counters` read before the scan, by path.
     change_counts: Mapping[str, str] = field(default_factory=dict)
     #: What may be wrong here because a card's VPD could not be read. Mostly empty.

@@ -46,9 +46,17 @@ class Kind:
         """Whether a function is of this kind by its ids, even while no driver is bound to it."""
         return False
 
+    def claims_if_classified(self, function: Function) -> bool:
+        """Whether a function is of this kind once a policy's `classify` names it as a GPU."""
+        return False
+
     def find(self, scan: PciScan) -> Iterable[Device]:
         """Its devices. Whatever is missing, or goes away meanwhile, is left out."""
-        raise NotImplementedError
+        return ()
+
+    def complete(self, sys: Tree, devices: Sequence[Device]) -> Sequence[Device]:
+        """Return the devices of all kinds, with whatever this kind adds to those that another has found."""
+        return devices
 
     def with_link_states(self, sys: Tree, adapter: Adapter) -> Adapter:
         """One of its adapters, with each port's state and rate as they are now. This may block."""

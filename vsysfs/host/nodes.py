@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import stat
 
 from vsysfs.base.nodes import NVIDIA_CTL_MINOR, NVIDIA_MODESET_MINOR
@@ -33,6 +34,15 @@ def node_of(folder: Folder, dev_path: str) -> Node | None:
         return Node(dev_path, parse_rdev(folder.text("dev") or ""), folder.path, folder.inode() or 0)
     except ValueError:
         return None
+
+
+def class_nodes(sys: Tree, kind: str, names: re.Pattern[str]) -> tuple[Node, ...]:
+    """Return the nodes of those devices of a class whose names fit. Each has the same name in /dev."""
+    paths = {name: sys.follow(f"class/{kind}/{name}") for name in sys.names(f"class/{kind}")}
+    found = (
+        node_at(sys, path, name) for name, path in sorted(paths.items()) if path and names.fullmatch(name)
+    )
+    return tuple(filter(None, found))
 
 
 def char_majors(proc: Tree | None) -> dict[str, int]:

@@ -16,7 +16,7 @@ ROOT_BUS = re.compile(rf"pci{_DOMAIN}:[0-9a-f]{{2}}")
 NVIDIA, AMD, INTEL, MELLANOX, AMAZON = 0x10DE, 0x1002, 0x8086, 0x15B3, 0x1D0F
 HABANA = 0x1DA3
 NETWORK_CLASS, DISPLAY_CLASS, ACCELERATOR_CLASS = 0x02, 0x03, 0x12
-INFINIBAND_CLASS = 0x0207
+INFINIBAND_CLASS, OMNI_PATH_CLASS = 0x0207, 0x0208
 
 _LAST_ADDRESS = re.compile(rf".*/({ADDRESS.pattern})/", re.DOTALL)
 _VIRTFN = re.compile(r"virtfn([0-9]+)")
@@ -48,6 +48,11 @@ def address_above(path: str) -> str | None:
 def slot_of(address: str) -> str:
     """Return the part of an address that a card's functions share."""
     return address.rpartition(".")[0]
+
+
+def is_efa(function: Function) -> bool:
+    """Whether it is one of AWS's Elastic Fabric Adapters, whose ids are efa0, efa1 and so on."""
+    return function.vendor == AMAZON and function.device >> 4 == 0xEFA
 
 
 def link_gbps(sys: Tree, function: Function) -> float:

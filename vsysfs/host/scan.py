@@ -1,9 +1,10 @@
 """Reads a host's inventory. Live and replayed hosts take the same path, and neither needs udev."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from vsysfs.host import pci
+from vsysfs.host.disks import disk_folders
 from vsysfs.host.inventory import Adapter, Device, Function, Gpu, Inventory, Role
 from vsysfs.host.kind import Kind, PciScan
 from vsysfs.host.kinds import DRM_GPUS, KIND_NAMED, KINDS, NVIDIA_GPUS, connectx, nvidia
@@ -38,11 +39,14 @@ def scan(
         found, {address: kind.role for address, kind in owners.items() if kind.role}
     )
 
-    devices: list[Device] = []
+    devices: Sequence[Device] = []
     for kind in KINDS:
         claimed = [function for address, function in functions.items() if owners.get(address) is kind]
-        devices += kind.find(PciScan(host, functions, claimed, members[kind]))
-    gpus = sorted((d for d in devices if isinstance(d, Gpu)), key=lambda gpu: pci.pci_order(gpu.address))
+        devices = [*devices, *kind.find(PciScan(host, functions, claimed, members[kind]))]
+    for kind in KINDS:
+        devices = kind.complete(sys, devices)
+    gpus = [device for device in devices if isinstance(device, Gpu) and not _is_stub(host, device)]
+    gpus.sort(key=lambda gpu: (gpu.function.physfn is not None, pci.pci_order(gpu.address)))
     numbered = [
         dataclasses.replace(gpu, index=index, parts=(*gpu.parts, *parts.get(gpu.address, ())))
         for index, gpu in enumerate(gpus)
@@ -60,6 +64,7 @@ def scan(
         peermem=nvidia.peermem_version(sys),
         slots={name: address for name, address in slots.items() if address},
         kinds={address: kind.name for address, kind in owners.items()},
+        disk_folders=disk_folders(sys, functions),
         change_counts=change_counts,
     )
     return connectx.with_vpd(host, inventory, wait=wait_for_vpd)
@@ -73,6 +78,11 @@ def with_link_states(host: Host, adapter: Adapter) -> Adapter:
 def read_change_counters(host: Host) -> dict[str, str]:
     """Return what `Inventory.change_counts` would hold now. If that differs, a new scan is due."""
     return {path: text for kind in KINDS for path in kind.change_counters if (text := host.sys.text(path))}
+
+
+def _is_stub(host: Host, gpu: Gpu) -> bool:
+    """Whether the host is a view that lists this GPU only for aws-ofi-nccl to count."""
+    return not gpu.nodes and not host.sys.exists(f"{gpu.function.path}/driver") and host.is_view
 
 
 def _owners(
@@ -92,7 +102,7 @@ def _owners(
         )
         owner = NVIDIA_GPUS if address in held_by_nvidia else next(claimants, None)
         if (function.vendor, function.device) in extra_gpus and not (owner and owner.role is Role.GPU):
-            owner = DRM_GPUS
+            owner = next((kind for kind in KINDS if kind.claims_if_classified(function)), DRM_GPUS)
         if owner := owner or owners.get(function.physfn or ""):
             owners[address] = owner
     return owners

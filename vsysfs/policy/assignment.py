@@ -98,7 +98,7 @@ class Assignment:
         """Those of an assigned device's own nodes that come with it. An adapter's are assigned singly."""
         if not isinstance(device, Adapter):
             return list(device.nodes)
-        nodes = [None if device.key in self.mad_only else device.uverbs]
+        nodes = [None if device.key in self.mad_only else device.uverbs, *device.data_nodes]
         for port in device.ports:
             nodes += [getattr(port, kind) for kind in ("umad", "issm") if (*port.id, kind) in self.mad]
         return [node for node in nodes if node]

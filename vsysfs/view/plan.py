@@ -81,6 +81,7 @@ class Planner:
         differs = not self._host.live or is_guarded(view.scope, own_dev)
         held = view.scope.devices
         kept = [*view.scope.nodes, *(node for device in held for node in assignment.nodes_of(device))]
+        kept += view.scope.counted_nodes
         if assignment.nvswitches:  # which node is which switch's is not known
             kept += [node for switch in inventory.nvswitches for node in switch.nodes]
         in_proc: dict[str, list[str] | None] = {}

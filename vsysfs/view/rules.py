@@ -14,6 +14,7 @@ from vsysfs.view import peermem
 from vsysfs.view.origins import Origin
 from vsysfs.view.paths import NUMBERED_FOLDERS, VMBUS_GUID, follow, within
 from vsysfs.view.scope import Scope
+from vsysfs.view.stubs import LISTED_STUB_FILES, STUB_FILES, is_port_stub
 from vsysfs.view.verdict import State, Verdict
 
 BELOW_MASK = Verdict(State.HIDDEN, "it is below a mask or a mount point")
@@ -23,12 +24,6 @@ MOUNT_POINTS = (
     *("fs/cgroup", "fs/bpf", "fs/pstore", "fs/resctrl", "fs/selinux", "fs/fuse/connections"),
     *("kernel/debug", "kernel/tracing", "kernel/security", "kernel/config", "firmware/efi/efivars"),
 )
-#: All that NCCL reads of a function that it only wants to place in the PCI tree.
-STUB_FILES = {
-    *("class", "vendor", "device", "subsystem_vendor", "subsystem_device", "revision", "subsystem"),
-    *("max_link_speed", "max_link_width", "current_link_speed", "current_link_width"),
-    *("numa_node", "local_cpus", "local_cpulist"),
-}
 
 _RDMA = re.compile(r"(devices/.+?)/(infiniband\w*)(?:/([^/]+)(?:/ports/(\d+))?)?(?:/|$)")
 _NESTED_ROOT = re.compile(rf"devices/.+?/(?:{ROOT_BUS.pattern}|{VMBUS_GUID.pattern})(?=/|$)")
@@ -79,17 +74,20 @@ class Rules:
         return Verdict(State.HIDDEN, reason) if reason else None
 
     def hidden_by_name(self, folder: str, names: set[str]) -> set[str]:
-        """Some of the names in a folder that the other methods would hide, found with no look at each.
+        """Return the stubs that a folder does not list, and some names that the other methods would hide.
 
         Most of a listing can be hidden, and a verdict on every name would take longer than all the rest.
         """
         scope = self.scope
+        if folder == "class/infiniband":
+            return (names & scope.layout.adapter_names) - scope.adapter_names
+        if scope.port_stubs and folder.endswith("/ports"):
+            real = scope.rebuilt.old_path(folder) if scope.rebuilt else folder
+            return {name for name in names if f"{real}/{name}" in scope.port_stubs}
         if scope.rebuilt:  # which gives functions other addresses
             return set()
         if folder == "class/net" and self.netns_sysfs:
             return names - scope.netdevs.keys() - {*self.netns_sysfs.names(folder), _NO_INTERFACE}
-        if folder == "class/infiniband":
-            return (names & scope.layout.adapter_names) - scope.adapter_names
         hidden = (names & scope.inventory.functions.keys()) - scope.shown - scope.stubs.keys()
         wider = self.with_netns_functions if hidden else None
         return hidden - wider.extra_functions if wider else hidden
@@ -101,13 +99,13 @@ class Rules:
         return Verdict(State.HIDDEN, f"it leads only to hidden devices; {what}")
 
     def hide_link(self, link: Origin, target: Origin) -> Verdict | None:
-        """Judges a link by where it leads. None leads to a stub."""
+        """Judges a link by where it leads. No link leads to a stub, but that which lists it."""
         if link.interface and link.moved and posixpath.basename(link.path) == "device":
             return Verdict(State.HIDDEN, "the interface shows as a virtual one")
         if target.interface and not self._interface_shows(target):
             name = posixpath.basename(target.interface)
             return Verdict(State.HIDDEN, f"it leads to the hidden interface {name}")
-        reason = self._hidden(target, stubs=False)
+        reason = self._hidden(target, stubs=self._lists_stub(link.path))
         if not reason and self.scope.rebuilt and not target.rebuilt:
             reason = self.scope.rebuilt.why_gone(target.path)
         # A link that dangles in a capture stays as it is, unless it gives a hidden address away.
@@ -156,6 +154,10 @@ class Rules:
     def _hidden(self, origin: Origin, *, stubs: bool) -> str | None:
         """Why the real path is hidden, or None. An interface that moves leaves its device behind."""
         path = origin.path if origin.interface else origin.real
+        if any(
+            within(path, disk) or (stubs and within(disk, path)) for disk in self.scope.inventory.disk_folders
+        ):
+            return None
         if reason := self._hidden_address(path, stubs=stubs):
             return reason
         if (folder := self.scope.hidden_folder_of(path)) and folder not in self.extra_folders:
@@ -193,7 +195,13 @@ class Rules:
 
     def _is_stub(self, path: str, address: str) -> bool:
         folder = self.scope.stubs.get(address)
-        return folder is not None and (path == folder or path.removeprefix(f"{folder}/") in STUB_FILES)
+        if folder is None:
+            return False
+        files = LISTED_STUB_FILES if address in self.scope.listed_stubs else STUB_FILES
+        return path == folder or path.removeprefix(f"{folder}/") in files or self._lists_stub(path)
+
+    def _lists_stub(self, path: str) -> bool:
+        return path.removeprefix("bus/pci/devices/") in self.scope.listed_stubs
 
     def _shows(self, address: str) -> bool:
         return address in self.scope.shown or address in self.extra_functions
@@ -210,7 +218,7 @@ class Rules:
 
     def _hidden_device(self, path: str) -> str | None:
         if "/infiniband" in path and (match := _RDMA.match(path)):
-            return self._hidden_rdma(*match.groups())
+            return None if is_port_stub(path, self.scope.port_stubs) else self._hidden_rdma(*match.groups())
         if within(path, _RDMA_CM) and not self.scope.nodes:
             return "the view has no RDMA port that verbs can use"
         # Hyper-V gives each device a VMBus channel and a root bus of its own, whose names hold its domain.
@@ -237,7 +245,7 @@ class Rules:
         if virtual and self._replaced(folder):
             return f"{name} has not been classified yet"
         adapter = scope.layout.adapter_at.get(folder)
-        if adapter and port and int(port) not in scope.ports[adapter.key]:
+        if adapter and port and int(port) not in scope.shown_ports[adapter.key]:
             return f"port {port} of {name} is not assigned" + scope.why_not(f"{adapter.key}:{port}", "rdma")
         return None
 

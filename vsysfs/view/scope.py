@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from vsysfs.host.inventory import Adapter, Gpu, Inventory, Role
-from vsysfs.host.pci import device_zero, function_zero
+from vsysfs.host.pci import address_above, device_zero, function_zero
 from vsysfs.policy.assignment import Assignment, mad_key, reason_key
+from vsysfs.policy.topology.efa_groups import listed_gpus
+from vsysfs.view import stubs
 from vsysfs.view.paths import VMBUS_GUID
 from vsysfs.view.rebuilt import Rebuilt
 
@@ -90,6 +92,12 @@ class Scope:
         adapters = [inventory.adapter_by_key[key] for key in self.ports]
         self.adapter_names = frozenset(adapter.name for adapter in adapters)
         self.nodes = assignment.rdma_nodes(inventory)
+        #: By adapter key. These can be more than the assigned ports.
+        self.shown_ports = {a.key: stubs.shown_ports(a, self.ports[a.key]) for a in adapters}
+        self.port_stubs = stubs.port_stubs(inventory, self.shown_ports)
+        self.first_unit_stubs = stubs.first_unit_stubs(inventory, adapters)
+        #: The hidden adapters' nodes that stay in /dev, if they are there.
+        self.counted_nodes = stubs.counted_nodes(inventory, adapters)
 
         #: The assigned adapters' folders and those of their nodes, with their inode numbers.
         self.rdma_folders = {adapter.path: adapter.inode for adapter in adapters}
@@ -114,12 +122,17 @@ class Scope:
         rdma = {a for device in self.devices if device.group == "rdma" for a in device.addresses[:1]}
 
         # NCCL rewrites an adapter's address to function 0, and to device 0 as well, and reads that folder.
-        stubs = {rewrite(a) for a in rdma & self.functions for rewrite in (function_zero, device_zero)}
+        wanted = {rewrite(a) for a in rdma & self.functions for rewrite in (function_zero, device_zero)}
         if assignment.peer_stubs:
-            stubs.update(gpu.address for gpu in inventory.gpus)
+            wanted.update(gpu.address for gpu in inventory.gpus)
+        #: The stubs that `bus/pci/devices` lists.
+        self.listed_stubs = listed_gpus(inventory, assignment.gpus, self.ports.keys() - assignment.mad_only)[
+            0
+        ]
+        wanted.update(self.listed_stubs, filter(None, map(address_above, inventory.disk_folders)))
+        wanted -= layout.shown_with(self.functions)
         #: Hidden functions of which the identity files remain: address to folder.
-        stubs -= layout.shown_with(self.functions)
-        self.stubs = {a: inventory.functions[a].path for a in stubs if a in inventory.functions}
+        self.stubs = {a: inventory.functions[a].path for a in wanted if a in inventory.functions}
         self.functions |= self.with_ancestors(self.stubs) - self.stubs.keys()
         #: The addresses of all functions that show, managed or not.
         self.shown = layout.shown_with(self.functions)
@@ -136,6 +149,19 @@ class Scope:
                 return path
             path = path.rpartition("/")[0]
         return None
+
+    def why_stub(self, path: str, address: str | None) -> str:
+        """Return why a path shows although its device or port is hidden, or "" if that is not hidden."""
+        if stubs.is_port_stub(path, self.port_stubs):
+            return "the port is hidden, and not listed; but verbs tells of it, so its tables open by name"
+        if address not in self.stubs:
+            return ""
+        if address in self.listed_stubs:
+            return f"{address} is a stub: aws-ofi-nccl counts the GPUs on each switch to share out its EFAs"
+        if address in map(address_above, self.inventory.disk_folders):
+            return f"{address} is a stub: the kernel puts disks below it"
+        is_gpu = any(gpu.address == address for gpu in self.inventory.gpus)
+        return f"{address} is a stub: NCCL reads its identity files" + self.why("peer_stubs", "") * is_gpu
 
     def why(self, key: str, fallback: str) -> str:
         """The policy's reason for a device or key, in brackets."""

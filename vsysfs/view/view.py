@@ -47,7 +47,8 @@ class View:
         origins, rebuilt = Origins(host, netns_sysfs), self.scope.rebuilt
         self._origins = RebuiltOrigins(origins, rebuilt) if rebuilt else origins
         self._masked = {posixpath.normpath(path).lstrip("/") for path in masked}
-        self._emptied = tuple(f"{path}/" for path in (*self._masked, *(f"sys/{p}" for p in MOUNT_POINTS)))
+        empty = (f"sys/{path}" for path in (*MOUNT_POINTS, *self.scope.first_unit_stubs))
+        self._emptied = tuple(f"{path}/" for path in (*self._masked, *empty))
         #: What the view adds where the host has nothing.
         self._made: dict[str, Verdict] = {}
         for path in ("", "sys", "dev", "dev/infiniband"):
@@ -86,6 +87,10 @@ class View:
 
     def _look_up(self, path: str, rules: Rules) -> Verdict:
         """The verdict on the first origin of a path in /sys that shows, and whether it may be cached."""
+        if path in self.scope.first_unit_stubs:
+            return Verdict(
+                State.SYNTHESIZED, "it is an empty stub: PSM2 needs unit 0 to find any other", FOLDER
+            )
         if self.scope.rebuilt and (made_up := self.scope.rebuilt.made_up.get(path)):
             shown = Verdict(State.SYNTHESIZED, made_up.reason, made_up.entry, stable=True)
             return rules.hide_made_up(made_up.functions, made_up.reason) or shown
@@ -178,16 +183,14 @@ class View:
     def _why_in_scope(self, path: str) -> str:
         scope = self.scope
         address = next(reversed(ADDRESS.findall(path)), None)
+        if why := scope.why_stub(path.removeprefix("sys/"), address):
+            return why
         for key, numbers in scope.ports.items():
             adapter = scope.inventory.adapter_by_key[key]
             if within(path, f"sys/{adapter.path}") or (address and address == adapter.address):
                 return ", ".join(
                     f"{adapter.name}:{n} is assigned{scope.why(f'{key}:{n}', '')}" for n in sorted(numbers)
                 )
-        if address in scope.stubs:
-            is_gpu = any(gpu.address == address for gpu in scope.inventory.gpus)
-            rule = scope.why("peer_stubs", "") if is_gpu else ""
-            return f"{address} is a stub: NCCL reads its identity files{rule}"
         if address is None or address not in scope.functions:
             return "it names no hidden device"
         if scope.inventory.functions[address].role.managed:

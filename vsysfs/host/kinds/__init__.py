@@ -5,8 +5,10 @@ from vsysfs.host.kinds.amd import AmdGpus
 from vsysfs.host.kinds.drm import DrmGpus
 from vsysfs.host.kinds.gaudi import Gaudis
 from vsysfs.host.kinds.imex import ImexChannels
+from vsysfs.host.kinds.neuron import NeuronChips
 from vsysfs.host.kinds.nvidia import NvidiaGpus
 from vsysfs.host.kinds.nvswitch import NvSwitches
+from vsysfs.host.kinds.omnipath import OmniPathNodes
 from vsysfs.host.kinds.slingshot import SlingshotAdapters
 from vsysfs.host.kinds.verbs import VerbsAdapters
 
@@ -16,10 +18,12 @@ KINDS: tuple[Kind, ...] = (
     NVIDIA_GPUS,
     AmdGpus(),
     Gaudis(),
+    NeuronChips(),
     DRM_GPUS,
     NvSwitches(),
     ImexChannels(),
     SlingshotAdapters(),
     VerbsAdapters(),
+    OmniPathNodes(),
 )
 KIND_NAMED = {kind.name: kind for kind in KINDS}

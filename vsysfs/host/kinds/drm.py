@@ -11,6 +11,7 @@ from vsysfs.host.pci import DISPLAY_CLASS, INTEL
 from vsysfs.host.tree import Tree
 
 _NODE = re.compile(r"(card|renderD|accel)[0-9]+")
+_TILE = re.compile(r"(tile|gt)[0-9]+")
 #: A GPU that is bound to one of these is counted by no compute library.
 _IDLE_DRIVERS = ("vfio-pci", "nvgrace_gpu_vfio_pci", "pci-stub", "pciback", "nouveau", "uio_pci_generic")
 
@@ -32,7 +33,22 @@ class DrmGpus(Kind):
                 function=function,
                 nodes=tuple(drm_nodes(sys, function.path)),
                 computes=not is_idle(sys, function),
+                tiles=_tiles(sys, function),
             )
+
+
+def _tiles(sys: Tree, function: Function) -> int:
+    """Count a GPU's tiles. The xe driver has a folder for each, and i915 one for each tile's GT."""
+    if is_integrated(function):  # whose second GT is only for media
+        return 1
+    drm = f"{function.path}/drm"
+    gts = [name for card in sys.names(drm) for name in sys.names(f"{drm}/{card}/gt")]
+    return sum(_TILE.fullmatch(name) is not None for name in (*sys.names(function.path), *gts)) or 1
+
+
+def is_integrated(function: Function) -> bool:
+    """Whether it is the graphics of an Intel processor."""
+    return function.vendor == INTEL and function.address == "0000:00:02.0"
 
 
 def drm_nodes(sys: Tree, parent: str) -> Iterator[Node]:

@@ -5,12 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 
+from vsysfs.host import disks
 from vsysfs.host.inventory import Adapter, Function, Netdev, Node, Port, Role
 from vsysfs.host.kind import Kind, PciScan, Provider
 from vsysfs.host.kinds import switchdev
 from vsysfs.host.kinds.netdevs import carrier_of, hardware_netdevs, is_vport, software_netdevs
 from vsysfs.host.nodes import node_at, node_of
-from vsysfs.host.pci import AMAZON, MELLANOX, NETWORK_CLASS, address_above, pci_order
+from vsysfs.host.pci import MELLANOX, NETWORK_CLASS, address_above, is_efa, pci_order
 from vsysfs.host.tree import Tree
 
 _FABRIC_CLASSES = (0x0207, 0x0208, 0x0C06)  # InfiniBand, Omni-Path, and InfiniBand as older cards declare it
@@ -28,6 +29,7 @@ class VerbsAdapters(Kind):
     name = "verbs"
     role = Role.RDMA
     classes = ("infiniband", "infiniband_verbs", "infiniband_mad")
+    subsystems = (disks.SUBSYSTEM,)
     sys_files = (
         f"{_IBDEV}/(node_(type|guid|desc)|sys_image_guid|fw_ver|hca_type|hw_rev|board_id|parent)",
         f"{_PORT}/(state|phys_state|rate|link_layer|cap_mask|lid|lid_mask_count|sm_lid|sm_sl|has_smi)",
@@ -40,9 +42,8 @@ class VerbsAdapters(Kind):
 
     def claims(self, function: Function) -> bool:
         """A ConnectX's DMA function is of another class: see `connectx`."""
-        efa = function.vendor == AMAZON and function.device >> 4 == 0xEFA
         connectx = function.vendor == MELLANOX and function.pci_class >> 16 == NETWORK_CLASS
-        return efa or connectx or function.pci_class >> 8 in _FABRIC_CLASSES
+        return is_efa(function) or connectx or function.pci_class >> 8 in _FABRIC_CLASSES
 
     def find(self, scan: PciScan) -> list[Adapter]:
         """In PCI order, then software devices, then bare functions."""
@@ -68,8 +69,9 @@ class VerbsAdapters(Kind):
         )
         physical = [function for function in scan.claimed if not function.physfn]
         representors = {pf.address: switchdev.representors(sys, pf, functions) for pf in physical}
+        switches = {pf.path for pf in physical if representors[pf.address]}
         reader = _AdapterReader(
-            sys, functions, (rdma_cm,) if rdma_cm else (), set().union(*representors.values())
+            sys, functions, (rdma_cm,) if rdma_cm else (), set().union(*representors.values()), switches
         )
 
         found = [reader.read(name, path, nodes.pop(name, {})) for name, path in ibdevs.items()]
@@ -97,8 +99,7 @@ class VerbsAdapters(Kind):
         return dataclasses.replace(adapter, ports=tuple(ports))
 
     def provider(self, adapter: Adapter) -> Provider | None:
-        is_efa = adapter.function is not None and adapter.function.vendor == AMAZON
-        return Provider("efa", "FI_EFA_IFACE") if is_efa else None
+        return Provider("efa", "FI_EFA_IFACE") if adapter.function and is_efa(adapter.function) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +108,7 @@ class _AdapterReader:
     functions: Mapping[str, Function]
     shared_nodes: tuple[Node, ...]
     representors: Container[str]  # their folders
+    switches: Container[str]  # the folders of the functions that have representors
 
     def read(self, name: str, path: str, nodes: _Nodes) -> Adapter | None:
         """None if it, or its function, went away meanwhile."""
@@ -177,6 +179,7 @@ class _AdapterReader:
             uverbs=uverbs,
             guid=guid,
             seat=self.functions.get(place or ""),
+            switchdev=_parent(path) in self.switches or any(port.vport for port in ports),
             elsewhere=inode is None,
             inode=inode or 0,
         )

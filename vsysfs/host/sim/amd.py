@@ -37,7 +37,7 @@ def write_amd(out: Writer, layout: Layout) -> None:
             parent = f"devices/platform/amdgpu_xcp_{out.next('xcp')}" if partition else gpu.path
             if partition:
                 out.bus_device("platform", parent)
-            minor = write_drm(out, parent, renders=True)
+            minor = write_drm(out, parent, renders=True).render
             if partition < cards[gpu].partitions:
                 nodes.append(_GpuNode(gpu, partition, minor))
 

@@ -3,7 +3,20 @@
 import contextlib
 import os
 
-from vsysfs.host.sim import amd, connectx, cpus, efa, gaudi, nvidia, pci, peripherals, rdma, slingshot
+from vsysfs.host.sim import (
+    accelerators,
+    amd,
+    connectx,
+    cpus,
+    efa,
+    gaudi,
+    nvidia,
+    omnipath,
+    pci,
+    peripherals,
+    rdma,
+    slingshot,
+)
 from vsysfs.host.sim.description import AmdGpu, Description, Gpu, NvSwitch
 from vsysfs.host.sim.layout import Layout
 from vsysfs.host.sim.writer import Writer
@@ -24,6 +37,7 @@ def build(description: Description, folder: str | os.PathLike[str]) -> None:
         cards = (
             connectx.write_cards(out, layout) + efa.adapters(out, layout) + gaudi.write_gaudis(out, layout)
         )
+        cards += omnipath.write_omni_path(out, layout)
         if adapters := cards + software:
             rdma.write_rdma(out, adapters)
             majors |= rdma.MAJORS
@@ -31,6 +45,8 @@ def build(description: Description, folder: str | os.PathLike[str]) -> None:
             nvidia.write_nvidia(out, layout)
             majors |= nvidia.MAJORS
         slingshot.write_slingshot(out, layout)
+        accelerators.write_intel_gpus(out, layout)
+        accelerators.write_neuron(out, layout)
         if layout.of(AmdGpu):
             amd.write_amd(out, layout)
             majors |= amd.MAJORS

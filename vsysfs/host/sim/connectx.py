@@ -6,6 +6,7 @@ import itertools
 from vsysfs.host.sim import description as d
 from vsysfs.host.sim.layout import Layout, Placed
 from vsysfs.host.sim.net import stack, write_bond, write_netdev
+from vsysfs.host.sim.peripherals import write_iser_disk
 from vsysfs.host.sim.rdma import LINK_LOCAL, Ibdev, IbdevPort, eui64
 from vsysfs.host.sim.writer import Writer
 
@@ -35,6 +36,8 @@ class _Card:
         ports = [self._write_ports(pf, pf.path, self._netdev_name(pf)) for pf in self.pfs]
         for pf in self.pfs:
             self._write_extras(pf)
+        for _ in range(nic.disks):
+            write_iser_disk(out, self.pfs[0].path)
         name = nic.ibdev
         if self.netdevs:
             carrier = self.netdevs[0]  # the interface that gets the IP address
@@ -53,6 +56,8 @@ class _Card:
         if nic.vports:
             count = nic.vfs + nic.subfunctions
             ports = [[dataclasses.replace(own[0], vport=True)] * count + own for own in ports]
+        if nic.shared_ibdev:
+            ports = [list(itertools.chain(*ports))]
         adapters = [
             self._adapter(pf.path, own, None if pf.index else name)
             for pf, own in zip(self.pfs, ports, strict=False)

@@ -34,6 +34,22 @@ class Gaudi:
 
 
 @dataclass(frozen=True)
+class IntelGpu:
+    """A Data Center GPU Max."""
+
+    tiles: int = 2
+    vfs: int = 0
+    driver: Literal["i915", "xe"] = "i915"
+
+
+@dataclass(frozen=True)
+class Neuron:
+    """An AWS Trainium2 chip. Its node has no parent in sysfs."""
+
+    device: int = 0x7364
+
+
+@dataclass(frozen=True)
 class NvSwitch:
     device: int = 0x22A3
 
@@ -64,6 +80,9 @@ class Nic:
     planes: int = 0  # InfiniBand: the ports of a second ibdev, smiN, which has no uverbs node
     vports: bool = False  # with `switchdev`: the adapter has a port for each representor, before its own
     serial: str = ""  # the VPD's field V3, which a `DataDirect` of the same card shares
+    disks: int = 0  # reached by iSER, which puts them below the first function
+    #: With `vports`: the functions are planes of one adapter, which has the ports of them all.
+    shared_ibdev: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +99,15 @@ class Efa:
     device: int = 0xEFA1
     gbps: int = 100
     link: tuple[float, int] = (16.0, 8)
+
+
+@dataclass(frozen=True)
+class OmniPath:
+    """An adapter of the hfi1 driver. A CN5000 has two ports."""
+
+    ports: int = 1
+    down: tuple[int, ...] = ()  # which ports have no link, counted from 0
+    ibdev: str | None = None  # a name that udev gave it
 
 
 @dataclass(frozen=True)
@@ -144,8 +172,11 @@ Card = (
     Gpu
     | AmdGpu
     | Gaudi
+    | IntelGpu
+    | Neuron
     | NvSwitch
     | Nic
+    | OmniPath
     | Cassini
     | DataDirect
     | Efa

@@ -112,19 +112,20 @@ class Layout:
         ]
         self.functions += placed
         if isinstance(card, d.Nic):
-            self._vfs(placed, card)
+            device = 0x1004 if card.driver == "mlx4_core" else 0x101E
+            self._vfs(placed, card.vfs, device, "vfio-pci" if card.vfio_vfs else card.driver)
+        elif isinstance(card, d.IntelGpu):
+            self._vfs(placed, card.vfs, placed[0].device, card.driver)
         elif isinstance(card, d.Vmd):
             self._vmd_domain += 1
             self._root(d.Root(0, card.cards, numa=bus.numa, domain=self._vmd_domain - 1), placed[0].path)
 
-    def _vfs(self, pfs: list[Placed], card: d.Nic) -> None:
+    def _vfs(self, pfs: list[Placed], count: int, device: int, driver: str | None) -> None:
         bus, devfn = pfs[0].bus, pfs[-1].devfn
-        device = 0x1004 if card.driver == "mlx4_core" else 0x101E
-        driver = "vfio-pci" if card.vfio_vfs else card.driver
         for pf in pfs:
-            for rank in range(card.vfs):
+            for rank in range(count):
                 devfn += 1
-                vf = Placed(bus, devfn, pf.pci_class, MELLANOX, device, driver, card, rank, physfn=pf)
+                vf = Placed(bus, devfn, pf.pci_class, pf.vendor, device, driver, pf.card, rank, physfn=pf)
                 pf.vfs.append(vf)
                 self.functions.append(vf)
                 if devfn % 256 == 0:
@@ -144,6 +145,12 @@ def _identities(card: d.Card) -> list[tuple[int, int, int, str | None]]:
             return [(0x120000, AMD, card.device, "amdgpu")]
         case d.Gaudi():
             return [(0x120000, HABANA, 0x1020, "habanalabs")]
+        case d.IntelGpu():
+            return [(0x038000, INTEL, 0x0BD5, card.driver)]
+        case d.Neuron():
+            return [(0x088000, AMAZON, card.device, "neuron-driver")]
+        case d.OmniPath():
+            return [(0x020800, INTEL, 0x24F0, "hfi1")]
         case d.NvSwitch():
             return [(0x068000, NVIDIA, card.device, "nvidia-nvswitch")]
         case d.Nic(driver="mlx4_core"):

@@ -1,5 +1,7 @@
 """What passes through every view: disks, the console, plain NICs, DMI and firmware."""
 
+from typing import NamedTuple
+
 from vsysfs.host.sim import description as d
 from vsysfs.host.sim.layout import VMBUS, Layout, Placed
 from vsysfs.host.sim.net import write_netdev
@@ -29,13 +31,17 @@ def write_platform(out: Writer) -> None:
     out.root_only("firmware/dmi/tables", "DMI", mode=0o400)
 
 
-def write_drm(out: Writer, parent: str, *, renders: bool = False) -> int:
-    """Return the minor of its render node, or 0."""
+class DrmMinors(NamedTuple):
+    card: int
+    render: int  # 0 if there is no render node
+
+
+def write_drm(out: Writer, parent: str, *, renders: bool = False) -> DrmMinors:
     number = out.next("drm")
     out.class_device("drm", f"card{number}", parent, (f"dri/card{number}", 226, number))
     if minor := 128 + out.next("render") if renders else 0:
         out.class_device("drm", f"renderD{minor}", parent, (f"dri/renderD{minor}", 226, minor))
-    return minor
+    return DrmMinors(number, minor)
 
 
 def write_peripherals(out: Writer, layout: Layout) -> list[Ibdev]:
@@ -71,15 +77,30 @@ def _write_nvme(out: Writer, function: Placed, number: int) -> None:
     serial = f"S6{out.unique(f'nvme {number}', 6).hex().upper()}"
     out.attrs(controller, model="Simulated NVMe 3.84TB", serial=serial, firmware_rev="GDC5902Q")
     out.attrs(controller, subsysnqn=f"nqn.1994-11.com.example:nvme:{serial}", address=function.address)
-    name = f"nvme{number}n1"
-    disk = f"{controller}/{name}"
-    for link in (f"block/{name}", f"class/block/{name}", f"dev/block/259:{number}"):
+    disk = f"{controller}/nvme{number}n1"
+    _write_disk(out, disk, controller, 259, number)
+    out.attrs(disk, wwid=f"eui.{out.unique(f'wwid {number}', 16).hex()}")
+
+
+def write_iser_disk(out: Writer, adapter_parent: str) -> None:
+    """Write a SCSI host with one session and one disk, where iSER puts it: below the adapter's device."""
+    number = out.next("scsi host")
+    host = f"{adapter_parent}/host{number}"
+    unit = f"{host}/session{number + 1}/target{number}:0:0/{number}:0:0:1"
+    for path in (host, unit):
+        out.bus_device("scsi", path)
+    out.attrs(out.class_device("scsi_host", f"host{number}", host), proc_name="iscsi_iser")
+    _write_disk(out, f"{unit}/block/sd{chr(ord('a') + number)}", unit, 8, 16 * number)
+
+
+def _write_disk(out: Writer, disk: str, device: str, major: int, minor: int) -> None:
+    name = disk.rpartition("/")[2]
+    for link in (f"block/{name}", f"class/block/{name}", f"dev/block/{major}:{minor}"):
         out.link(link, disk)
     out.link(f"{disk}/subsystem", "class/block")
-    out.link(f"{disk}/device", controller)
-    out.uevent(disk, ["MAJOR=259", f"MINOR={number}", f"DEVNAME={name}", "DEVTYPE=disk"])
-    out.attrs(disk, dev=f"259:{number}", size=7501476528, ro=0, removable=0)
-    out.attrs(disk, wwid=f"eui.{out.unique(f'wwid {number}', 16).hex()}")
+    out.link(f"{disk}/device", device)
+    out.uevent(disk, [f"MAJOR={major}", f"MINOR={minor}", f"DEVNAME={name}", "DEVTYPE=disk"])
+    out.attrs(disk, dev=f"{major}:{minor}", size=7501476528, ro=0, removable=0)
     out.attrs(f"{disk}/queue", hw_sector_size=512, logical_block_size=512, rotational=0)
     out.mkdir(f"{disk}/holders")
     out.mkdir(f"{disk}/slaves")

@@ -21,6 +21,7 @@ from vsysfs.policy.selection.peer_stubs import needs_peer_stubs
 from vsysfs.policy.selection.reasons import KEYS, rule_text
 from vsysfs.policy.selection.selectors import Selector
 from vsysfs.policy.selection.sources import Job
+from vsysfs.policy.topology.efa_groups import listed_gpus
 from vsysfs.policy.topology.rebuild import rebuild
 
 log = logging.getLogger(__name__)
@@ -274,7 +275,8 @@ def _place(policy: Policy, rule: Selection) -> Place:
 
 def _assignment(selectors: Sequence[Selector], devices: Devices, why: Mapping[str, str]) -> Assignment:
     views = [selector.rule for selector in selectors if isinstance(selector.rule, ViewRule)]
-    doubt = "; ".join(selectors[0].doubts.values())
+    efa = listed_gpus(selectors[0].inventory, devices.gpus, devices.verbs)
+    doubt = "; ".join(filter(None, (*selectors[0].doubts.values(), efa.doubt)))
     chosen = {*devices.gpus, *devices.nvswitches, *map(reason_key, devices.ports)}
     return Assignment(
         view="+".join(view.name for view in views) or None,

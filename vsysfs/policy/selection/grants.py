@@ -4,11 +4,15 @@ import os
 from collections.abc import Set
 
 from vsysfs.host.inventory import Adapter, Device, Gpu, Inventory, Node
+from vsysfs.host.kinds import DRM_GPUS
 from vsysfs.host.kinds.nvidia import sliced_minors
 from vsysfs.host.pci import address_above
 from vsysfs.host.tree import Host, Tree
 from vsysfs.policy.assignment import Assignment
 from vsysfs.policy.selection.devices import Devices, partitions_of
+
+_STANDARD_MAJORS = (1, 4, 5, *range(136, 144))
+_MISC_MAJOR, _FIXED_MISC_MINORS = 10, range(128, 255)
 
 
 def granted_by(nodes: Set[int], host: Host, inventory: Inventory) -> Devices:
@@ -17,6 +21,7 @@ def granted_by(nodes: Set[int], host: Host, inventory: Inventory) -> Devices:
     others = nodes - {node.rdev for node in inventory.nodes}
     reached = {path for rdev in others for path in _devices_behind(rdev, host.sys)}
     functions = set(map(address_above, reached))
+    unplaced = _gpus_of_strange_nodes(others, host.sys, inventory)
 
     def held(node: Node | None) -> bool:
         return node is not None and node.rdev in nodes
@@ -30,7 +35,7 @@ def granted_by(nodes: Set[int], host: Host, inventory: Inventory) -> Devices:
 
     def is_granted(device: Device) -> bool:
         has_slice = isinstance(device, Gpu) and device.minor in sliced
-        return any(map(held, device.nodes)) or has_slice or is_reached(device)
+        return any(map(held, device.nodes)) or has_slice or is_reached(device) or device.key in unplaced
 
     def granted_share(gpu: Gpu) -> Gpu:
         """Only the node that computes grants a partition, if any such node of the GPU is there."""
@@ -46,7 +51,9 @@ def granted_by(nodes: Set[int], host: Host, inventory: Inventory) -> Devices:
         partitions=partitions_of(map(granted_share, gpus)),
         nvswitches=frozenset(switch.key for switch in inventory.nvswitches if is_granted(switch)),
         ports=frozenset(
-            p.id for p in ports if held(p.adapter.uverbs) or held(p.umad) or is_reached(p.adapter)
+            p.id
+            for p in ports
+            if any(map(held, (p.adapter.uverbs, *p.adapter.data_nodes, p.umad))) or is_reached(p.adapter)
         ),
         verbs=frozenset(adapter.key for adapter in inventory.adapters if held(adapter.uverbs)),
         mad=frozenset((*p.id, kind) for p in ports for kind in ("umad", "issm") if held(getattr(p, kind))),
@@ -54,6 +61,25 @@ def granted_by(nodes: Set[int], host: Host, inventory: Inventory) -> Devices:
             os.minor(n) for n in nodes if os.major(n) == inventory.imex_major
         ),
     )
+
+
+def _gpus_of_strange_nodes(nodes: Set[int], sys: Tree, inventory: Inventory) -> set[str]:
+    """Return the accelerators to which any of these nodes may belong, for all that sysfs tells.
+
+    `classify` can name a card of any driver. If no node lies below the card, one that lies below no card may
+    be its own.
+    """
+    gpus = {g.key for g in inventory.gpus if inventory.kinds.get(g.key) == DRM_GPUS.name and g.computes}
+    if not gpus or all(_is_standard(rdev) or _devices_behind(rdev, sys) for rdev in nodes):
+        return set()
+    with sys.folder("dev/char") as folder:
+        return gpus.difference(map(address_above, folder.targets()))
+
+
+def _is_standard(rdev: int) -> bool:
+    """Whether a node's fixed number is that of a terminal, or of a node such as `null`, `fuse` or `tun`."""
+    major = os.major(rdev)
+    return major in _STANDARD_MAJORS or (major == _MISC_MAJOR and os.minor(rdev) in _FIXED_MISC_MINORS)
 
 
 def _devices_behind(rdev: int, sys: Tree) -> list[str]:
@@ -82,5 +108,8 @@ def nodes_of(assignment: Assignment, inventory: Inventory) -> list[Node]:
     devices = [
         d for d in assignment.devices(inventory) if d.nodes and (with_switches or d.group != "nvswitches")
     ]
-    own = [node for device in devices for node in assignment.nodes_of(device)]
+    # A node that may be another device's would give that device away.
+    held = {(device.group, device.key) for device in devices}
+    others = {node for d in inventory.devices if (d.group, d.key) not in held for node in d.unplaced_nodes}
+    own = [node for device in devices for node in assignment.nodes_of(device) if node not in others]
     return list(dict.fromkeys([*own, *(node for device in devices for node in device.shared_nodes)]))

@@ -4,20 +4,22 @@ from collections.abc import Sequence
 from math import inf
 
 from vsysfs.host.inventory import Gpu, Inventory, Partition
-from vsysfs.host.pci import INTEL, NVIDIA
+from vsysfs.host.kinds.drm import is_integrated
+from vsysfs.host.pci import NVIDIA, pci_order
 from vsysfs.policy.selection.access import MayOpen, may_open, usable_partitions
 
 _VGA_CLASS = 0x0300
-_INTEL_INTEGRATED = "0000:00:02.0"
 
 
 def counted_gpus(inventory: Inventory, vendor: int | None = None) -> list[Gpu]:
-    """The GPUs that a vendor's library numbers, in its order: by PCI address, but for AMD's.
+    """The GPUs that a vendor's library numbers, in its order: mostly by PCI address.
 
-    With no vendor, or one of which the host has no GPU, they are the GPUs that a batch system hands out:
-    graphics that only drive a screen beside them are left out.
+    ROCm goes by KFD's order, and Intel's libraries put integrated graphics last. With no vendor, or one of
+    which the host has no GPU, they are the GPUs that a batch system hands out: graphics that only drive a
+    screen beside them are left out.
     """
     working = [gpu for gpu in inventory.gpus if gpu.computes]
+    working.sort(key=lambda gpu: (is_integrated(gpu.function), pci_order(gpu.address)))
     working.sort(
         key=lambda gpu: min((part.rank for part in gpu.partitions if part.rank is not None), default=inf)
     )
@@ -26,7 +28,7 @@ def counted_gpus(inventory: Inventory, vendor: int | None = None) -> list[Gpu]:
 
     def rank(gpu: Gpu) -> int:
         function = gpu.function
-        if function.vendor == INTEL and gpu.address == _INTEL_INTEGRATED:
+        if is_integrated(function):
             return 0
         return 1 if function.vendor != NVIDIA and function.pci_class >> 8 == _VGA_CLASS else 2
 

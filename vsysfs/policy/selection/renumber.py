@@ -12,9 +12,10 @@ from vsysfs.policy.selection.devices import gpus_named
 from vsysfs.policy.selection.numbering import counted_gpus, counted_partitions
 
 _CUDA, _ROCM = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+_LEVEL_ZERO = "ZE_AFFINITY_MASK"
 _AFTER_ROCM = ("HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 #: Whose GPUs each variable counts.
-_VENDORS = {_CUDA: NVIDIA, _ROCM: AMD, **dict.fromkeys(_AFTER_ROCM, AMD), "ZE_AFFINITY_MASK": INTEL}
+_VENDORS = {_CUDA: NVIDIA, _ROCM: AMD, **dict.fromkeys(_AFTER_ROCM, AMD), _LEVEL_ZERO: INTEL}
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class _Unit(NamedTuple):
 
     gpu: str
     partition: str | None = None
+    tile: int = 0
 
 
 def renumbered(
@@ -49,8 +51,13 @@ def renumbered(
         # A variable that repeats CUDA's is the batch system's, and not about another vendor's graphics.
         vendor = _VENDORS[_CUDA if environ[name] == environ.get(_CUDA) else name]
         counted = counted_partitions(usable_gpus(counted_gpus(inventory, vendor), opens), opens)
-        usable = [_Unit(gpu.key, part.key if part else None) for gpu, part in counted]
-        shown = [unit for unit in usable if unit in held]
+        by_tile = vendor == INTEL and _counts_tiles(environ)
+        usable = [
+            _Unit(gpu.key, part.key if part else None, tile)
+            for gpu, part in counted
+            for tile in range(gpu.tiles if by_tile else 1)
+        ]
+        shown = [unit for unit in usable if unit._replace(tile=0) in held]
         words = [word.strip() for word in environ[name].split(",")]
         meant = {word: gpu for word in words if (gpu := _unit_of(word, usable, shown, inventory))}
         lost = [word for word, gpu in meant.items() if gpu not in shown]
@@ -68,6 +75,11 @@ def renumbered(
         if surprise:
             surprises.setdefault(f"{environ[name]} {surprise}", []).append(name)
     return Renumbering(changed, "; ".join("=".join([*alike, text]) for text, alike in surprises.items()))
+
+
+def _counts_tiles(environ: Mapping[str, str]) -> bool:
+    """Whether Level Zero gives each tile a number. Only where it counts cards does `2.1` name a tile."""
+    return environ.get("ZE_FLAT_DEVICE_HIERARCHY") != "COMPOSITE" and "." not in environ[_LEVEL_ZERO]
 
 
 def _units(gpus: Sequence[Gpu]) -> set[_Unit]:

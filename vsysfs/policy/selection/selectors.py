@@ -61,6 +61,11 @@ class Selector:
             imex_channels=self._channels(),
             partitions=partitions_of(map(self._jobs_share, chosen)),
         )
+        if any(gpu.unplaced_nodes and not set(gpu.parts) <= gpus.keys() for gpu in chosen):
+            why = (
+                "sysfs does not tell which node is which chip's, so `grant` gives nodes only for all of them"
+            )
+            self._keeps("gpus", "the other chips in sight", why)
         return devices & self.offered, reasons
 
     def cite(self, key: str, why: str) -> str:
@@ -180,7 +185,8 @@ class Selector:
         adapter = port.adapter
         # A management ibdev never has the node; what counts is whether its function's own adapter came too.
         key = adapter.address if port.use is Use.MANAGEMENT else adapter.key
-        return self.job.contained and self._holds(port) and key not in self.granted.verbs
+        lacks_node = key not in self.granted.verbs and not adapter.data_nodes
+        return self.job.contained and self._holds(port) and lacks_node
 
     def _passes(self, port: Port, rule: PortFilter) -> bool:
         adapter = port.adapter
