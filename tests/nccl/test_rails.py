@@ -68,7 +68,8 @@ def test_nearest_takes_the_port_that_nccl_takes_of_its_own_accord(judge_on, root
     assert {adapter for _, adapter, _ in judge.left_alone([0]).sends} == {expected}
 
 
-def test_nccl_gives_up_gpudirect_for_a_faster_port_and_nearest_does_not(judge_on):
-    judge = judge_on("cards", roots=(d.Root(0x10, (d.Switch((d.Gpu(), d.Nic(gbps=100))), d.Nic())),))
+@pytest.mark.parametrize("gbps", [100, pytest.param(200, marks=pytest.mark.on_request)])
+def test_nccl_gives_up_gpudirect_for_a_faster_port_and_nearest_lets_it(judge_on, gbps):
+    judge = judge_on("cards", roots=(d.Root(0x10, (d.Switch((d.Gpu(), d.Nic(gbps=gbps))), d.Nic())),))
     assert judge.left_alone([0]).sends == {(0, "mlx5_1", THROUGH_CPU)}
-    assert judge.in_view("gpus: [0], rdma: nearest").sends == {(0, "mlx5_0", DIRECT)}
+    assert judge.in_view("gpus: [0], rdma: nearest").sends == {(0, "mlx5_1", THROUGH_CPU)}

@@ -86,16 +86,35 @@ def test_jobs_spread_evenly(machine, gpus, count, expected):
     ids=["slower-port", "as-fast", "narrow-link", "link-wide-enough"],
 )
 def test_the_faster_wins_before_the_nearer(machine, at_pix, at_pxb, expected):
-    host = machine(on_root(d.Switch((d.Switch((GPU, at_pix)), at_pxb)), d.Nic(gbps=800)))
+    host = machine(on_root(d.Switch((d.Switch((GPU, at_pix)), at_pxb))))
     assert ports(host, "gpus: 0, rdma: nearest") == ports(host, "gpus: 0, rdma: {nearest: 1}") == [expected]
 
 
-@pytest.mark.parametrize(("gbps", "warned"), [(25, True), (100, True), (200, False)])
-def test_a_near_port_that_is_far_slower_is_taken_with_a_warning(machine, gbps, warned):
-    host = machine(on_root(d.Switch((GPU, d.Nic("Ethernet", gbps=gbps))), d.Nic()))
+@pytest.mark.parametrize(
+    ("near", "far", "numa", "both", "warning"),
+    [
+        (d.Nic(gbps=100), d.Nic(), 0, True, ""),
+        (d.Nic(gbps=200), d.Nic(), 0, True, ""),
+        (d.Nic(), d.Nic(), 0, False, ""),
+        (d.Nic(gbps=100), d.Nic(), 1, True, ""),
+        (d.Nic(gbps=200), d.Nic(), 1, False, ""),
+        (d.Nic("Ethernet", gbps=25), d.Nic(), 0, True, "are on different fabrics"),
+        (d.Nic("Ethernet", gbps=200), d.Nic(), 0, False, ""),
+        (d.Nic(gbps=100), d.Nic("Ethernet"), 0, False, "takes mlx5_0, though the farther mlx5_1"),
+    ],
+)
+def test_a_faster_port_stays_beside_the_near_one_for_nccl_to_choose(machine, near, far, numa, both, warning):
+    host = machine(on_root(d.Switch((GPU, near))), on_root(far, bus=0x80, numa=numa))
     found = host.view("gpus: 0, rdma: nearest")
+    assert host.shown(found) == [0, *mlx5(*range(1 + both))]
+    assert warning in found.doubt if warning else not found.doubt
+
+
+def test_a_count_takes_the_near_port_and_warns_of_a_far_faster_one(machine):
+    host = machine(on_root(d.Switch((GPU, d.Nic(gbps=100))), d.Nic()))
+    found = host.view("gpus: 0, rdma: {nearest: 1}")
     assert host.shown(found) == [0, "mlx5_0"]
-    assert found.doubt.startswith("`nearest` takes mlx5_0, though the farther mlx5_1") == warned
+    assert found.doubt.startswith("`nearest` takes mlx5_0, though the farther mlx5_1")
 
 
 def test_a_vf_has_the_link_of_its_card(machine):

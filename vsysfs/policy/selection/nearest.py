@@ -4,12 +4,15 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from vsysfs.host.gids import read_gids
 from vsysfs.host.inventory import Gpu, Inventory, Port, PortId, Use
 from vsysfs.host.tree import Tree
 from vsysfs.policy.file.values import ALL_NEAREST
 from vsysfs.policy.file.wording import listed
-from vsysfs.policy.selection.rails import Preference, Rails, Rank
+from vsysfs.policy.selection.rails import FAR_FASTER, Preference, Rails, Rank
 from vsysfs.policy.topology.topology_file import Topology
+
+_GUESSES = "so `nearest` must guess; say which are with `link_layer`, `pci_id` or `exclude`"
 
 
 class Choice(NamedTuple):
@@ -39,7 +42,7 @@ def nearest(
     The view has the `included` ports in any case, so none of them takes the place of a rail.
     """
     doubts = [inventory.vpd_doubt] if inventory.vpd_doubt and ports else []
-    ports = _real_choices(ports)
+    ports = _real_choices(ports, sys)
     if not ports:
         return Choice({}, doubts)
     rails = Rails(ports, sys, inventory, topology)
@@ -53,7 +56,8 @@ def nearest(
     chosen: dict[PortId, list[Gpu]] = {}
     if count == ALL_NEAREST:
         for gpu in gpus:
-            for port in preferences[gpu.key].best:
+            best = preferences[gpu.key].best
+            for port in (*best, *rails.faster_but_farther(gpu, best[0])):
                 chosen.setdefault(port.id, []).append(gpu)
     else:
         everyone = {gpu.key: preferences.get(gpu.key) or rails.preference(gpu) for gpu in rails.gpus}
@@ -76,19 +80,38 @@ def nearest(
         for port in ports
         if port.id in chosen
     }
+    return Choice(
+        reasons, [*doubts, *_doubts([port for port in ports if port.id in chosen], preferences, rails)]
+    )
+
+
+def _doubts(taken: Sequence[Port], preferences: Mapping[str, Preference], rails: Rails) -> Iterator[str]:
+    """Yield the warnings about a choice. `preferences` has those of the view's GPUs."""
+    firsts = [each.best[0] for each in preferences.values()]
+    strangers = [port.label for port in taken if rails.is_stranger(port)]
+    fastest = max(rails.ports, key=rails.bandwidth)
+    slow = sorted(
+        {p.label for p in firsts if 0 < rails.bandwidth(p) * FAR_FASTER <= rails.bandwidth(fastest)}
+    )
     if rivals := list(dict.fromkeys(port.label for each in preferences.values() for port in each.rivals)):
-        doubts.append(
-            f"{listed(rivals)} are equally fast and near but may not all be rails, so `nearest` must "
-            "guess; say which are with `link_layer`, `pci_id` or `exclude`"
-        )
-    fastest = max(ports, key=rails.bandwidth)
-    firsts = (each.best[0] for each in preferences.values())
-    if slow := sorted({p.label for p in firsts if 0 < rails.bandwidth(p) * 4 <= rails.bandwidth(fastest)}):
-        doubts.append(
+        yield f"{listed(rivals)} are equally fast and near but may not all be rails, {_GUESSES}"
+    elif len({rails.family(port).fabric for port in taken}) > 1:
+        fabrics = [f"{port.label} ({rails.family(port).fabric})" for port in taken]
+        yield f"{listed(fabrics)} are on different fabrics, and may not all be rails, {_GUESSES}"
+    elif strangers:
+        yield f"unlike the cards beside most GPUs, {listed(strangers)} may not be rails, {_GUESSES}"
+    elif len({rails.family(port)[:-1] for port in firsts}) > 1:
+        yield f"{listed([port.label for port in taken])} differ, and may not all be rails, {_GUESSES}"
+    if slow and all(rails.bandwidth(port) < rails.bandwidth(fastest) for port in taken):
+        yield (
             f"`nearest` takes {listed(slow)}, though the farther {fastest.label} has four times the "
             "bandwidth or more; if that is wrong, add `min_rate`"
         )
-    return Choice(reasons, doubts)
+    if switches := list(dict.fromkeys(port.adapter.name for port in taken if port.adapter.switchdev)):
+        yield (
+            f"`nearest` takes {listed(switches)}, whose card is in switchdev mode, since no VF can serve; "
+            "NCCL may fail on such an adapter, so give the job a VF, or name its ports"
+        )
 
 
 def is_for_jobs(port: Port) -> bool:
@@ -96,18 +119,30 @@ def is_for_jobs(port: Port) -> bool:
     return port.use is Use.DATA or (port.use is Use.NO_UVERBS and not port.adapter.path)
 
 
-def _real_choices(ports: Sequence[Port]) -> list[Port]:
+def _real_choices(ports: Sequence[Port], sys: Tree) -> list[Port]:
     """Leave out what carries no data, and what is as near as a better choice and adds no bandwidth to it.
 
     A function whose driver has made no adapter yet is the last resort.
     """
     working = [port for port in ports if port.use is Use.DATA] or list(filter(is_for_jobs, ports))
+    for switch in {port.adapter.key: port.adapter for port in working if port.adapter.switchdev}.values():
+        own = [port for port in working if port.adapter is switch]
+        vfs = [p for p in working if p.wire[0] == switch.key and p.adapter is not switch and p.active]
+        # Here the PF is the card's switch, and jobs use its VFs, unless only the PF has an address.
+        if vfs and (any(_is_routable(vf, sys) for vf in vfs) or not any(_is_routable(p, sys) for p in own)):
+            working = [port for port in working if port.adapter is not switch]
+        else:
+            working = [port for port in working if port.wire[0] != switch.key or port.adapter is switch]
     by_id = {port.id: port for port in working}
     return [
         port
         for port in working
         if port.wire == port.id or port.wire not in by_id or (port.active and not by_id[port.wire].active)
     ]
+
+
+def _is_routable(port: Port, sys: Tree) -> bool:
+    return any(not gid.link_local for gid in read_gids(sys, f"{port.adapter.path}/ports/{port.number}"))
 
 
 def _rails_among(included: Collection[PortId], rails: Rails, others: Sequence[Port]) -> Iterator[Port]:

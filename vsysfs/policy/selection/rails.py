@@ -9,8 +9,11 @@ from typing import NamedTuple
 from vsysfs.host.inventory import Function, Gpu, Inventory, Port, PortId, Role, Use
 from vsysfs.host.pci import INFINIBAND_CLASS, link_gbps, slot_of
 from vsysfs.host.tree import Tree
-from vsysfs.policy.topology.distance import NEAR, Separation, physical_function, separation
+from vsysfs.policy.topology.distance import NEAR, Distance, Separation, physical_function, separation
 from vsysfs.policy.topology.topology_file import Topology
+
+#: A port with this many times another's bandwidth is the better one wherever it is.
+FAR_FASTER = 4
 
 
 class Family(NamedTuple):
@@ -18,6 +21,7 @@ class Family(NamedTuple):
 
     fabric: str  # the link layer
     model: tuple[int, int] | None  # the vendor and device of the physical function
+    functions: int  # of the card. A front-end card of the rails' own model mostly has two ports
     beside_gpu: bool
 
 
@@ -45,7 +49,7 @@ class Preference:
     separation: Separation  # from them
     #: Families that lost although they rank as well, or better. They serve only if no other port is left.
     passed_over: frozenset[Family]
-    #: The ports that tie, if the host's wiring leaves it open which of them are the rails.
+    #: The ports that are about as good, if the host's wiring leaves it open which of them are the rails.
     rivals: Sequence[Port] = ()
 
 
@@ -93,19 +97,26 @@ class Rails:
             # The host cannot read the link layer of an adapter that is in another network namespace.
             by_class = "InfiniBand" if card and card.pci_class >> 8 == INFINIBAND_CLASS else "Ethernet"
             model = (card.vendor, card.device) if card else None
-            self._families[port.id] = Family(port.link_layer or by_class, model, bool(self._gpus_near(port)))
+            functions, near = (
+                self._functions_per_slot[slot_of(card.address)] if card else 0,
+                self._gpus_near(port),
+            )
+            self._families[port.id] = Family(port.link_layer or by_class, model, functions, bool(near))
         return self._families[port.id]
 
     def preference(self, gpu: Gpu) -> Preference:
         tied = self._tied(gpu, self.ports)
         passed_over: set[Family] = set()
-        if lenders := self._lenders(gpu, tied[0]):
+        if lenders := self._lenders(gpu, tied[0]) or self._as_good_rails(gpu, tied[0]):
             passed_over = set(map(self.family, self.ports)) - set(map(self.family, lenders))
             tied = self._tied(gpu, lenders)
         families = set(map(self.family, tied))
         apart = self.separation(gpu, tied[0])
         if len(families) == 1:
-            return Preference(tied, apart, frozenset(passed_over), tied if self._has_odd_card(tied) else ())
+            rivals = self._alike_and_near(gpu, tied[0]) or tied
+            return Preference(
+                tied, apart, frozenset(passed_over), rivals if self._has_odd_card(rivals) else ()
+            )
 
         top, second = sorted((self._standings[family] for family in families), reverse=True)[:2]
         leaders = {family for family in families if self._standings[family] == top}
@@ -120,10 +131,59 @@ class Rails:
         clear = (top.gpus > second.gpus or by_cards) and not self._has_odd_card(best)
         return Preference(best, apart, frozenset((passed_over | families) - winners), () if clear else tied)
 
+    def is_stranger(self, port: Port) -> bool:
+        """Whether a port is unlike the host's rails, although some of those are on offer."""
+        return bool(self.plain_rails) and self.family(port) != self.family(self.plain_rails[0])
+
+    @cached_property
+    def plain_rails(self) -> list[Port]:
+        """The active ports of the family that is beside most of the host's GPUs, if just one family is."""
+        most = [family for family, standing in self._standings.items() if standing.gpus * 2 > len(self.gpus)]
+        top = max((self._standings[family].gpus for family in most), default=0)
+        leaders = [family for family in most if self._standings[family].gpus == top > 1]
+        return [port for port in self.ports if port.active and [self.family(port)] == leaders]
+
+    def faster_but_farther(self, gpu: Gpu, near: Port) -> list[Port]:
+        """Return the ports for which NCCL would give up GPUDirect RDMA through the GPU's port `near`.
+
+        What looks like a front-end or storage card counts only if it is far faster, and so does a port
+        across the link between CPUs, which NCCL takes to be slow.
+        """
+        if not near.active or self.separation(gpu, near).distance > NEAR:
+            return []
+
+        def tempts(port: Port) -> bool:
+            if self.family(port).fabric not in (self.family(near).fabric, "InfiniBand"):
+                return False
+            if self.may_be_front_end(port, near) or self.separation(gpu, port).distance is Distance.SYS:
+                return self.bandwidth(port) >= FAR_FASTER * self.bandwidth(near)
+            return self.bandwidth(port) > self.bandwidth(near)
+
+        far = [p for p in self.ports if p.gbps and self.separation(gpu, p).distance > NEAR and tempts(p)]
+        return self._tied(gpu, far) if far else []
+
+    def may_be_front_end(self, port: Port, rail: Port) -> bool:
+        """Whether a port is of another fabric than `rail`, or of a family that has fewer cards."""
+        its, rails = self.family(port), self.family(rail)
+        return its.fabric != rails.fabric or self._standings[its].cards < self._standings[rails].cards
+
+    def _as_good_rails(self, gpu: Gpu, best: Port) -> list[Port]:
+        """If `best` is unlike the host's rails, return those that serve the GPU no worse, though farther."""
+        if not self.is_stranger(best):
+            return []
+        far = self.rank(gpu, best).far
+        good = (port for port in self.plain_rails if self.bandwidth(port) >= self.bandwidth(best))
+        return [port for port in good if far or not self.rank(gpu, port).far]
+
+    def _alike_and_near(self, gpu: Gpu, best: Port) -> list[Port]:
+        """If `best` is near the GPU, return its like there, also those that are down. Any may be the rail."""
+        near = (port for port in self.ports if not self.rank(gpu, port).far)
+        return [] if self.rank(gpu, best).far else [p for p in near if self.family(p) == self.family(best)]
+
     def _has_odd_card(self, tied: Sequence[Port]) -> bool:
         """Whether ports of one family seem to include a front-end or storage card of the rails' own model.
 
-        Rails have the same number of ports each, and divide evenly among their GPUs.
+        Rails divide evenly among their GPUs.
         """
         slots = set(map(self._slot, tied))
         if len(slots) == 1:
@@ -132,8 +192,7 @@ class Rails:
         standing = self._standings[family]
         gpus = standing.gpus or len(self.gpus) or 1
         offered = {self._slot(port) for port in self.ports if self.family(port) == family}
-        left_over = len(offered) == standing.cards > gpus and standing.cards % gpus > 0
-        return left_over or len({self._functions_per_slot[slot] for slot in slots}) > 1
+        return len(offered) == standing.cards > gpus and standing.cards % gpus > 0
 
     @cached_property
     def _functions_per_slot(self) -> Counter[str]:
@@ -155,7 +214,10 @@ class Rails:
         lenders = []
         for family, near in lost.items():
             others = [port for port in self.ports if port.active and self.family(port) == family]
-            if others and ((near and reach > NEAR) or self._outdo(others, best)):
+            if family == self.family(best) and reach <= NEAR:
+                # A card of the rails' model that is slower than they are is the front end.
+                lenders += [port for port in others if self.bandwidth(port) > self.bandwidth(best)]
+            elif others and ((near and reach > NEAR) or self._outdo(others, best)):
                 lenders += others
         return lenders
 
