@@ -79,8 +79,9 @@ def test_the_flat_warning_recommends_rebuilding_and_check_draws_the_result(vsysf
     words = vsysfs("check", *args).words
     assert "PCI tree, as rebuilt from guest.xml" in words and "0 warnings" in words
     assert (
-        "NUMA node 1 ├─ root bus fffe:0b, switch fffe:0c:00.0 │ ├─ 0000:00:04.0 GPU2 a "
-        "│ └─ 0000:00:08.0 mlx5_2 shown as 0000:fd:00.0 a"
+        "NUMA node 1 ├─ root bus fffe:0b, switch fffe:0c:00.0 "
+        "│ ├─ 0000:00:08.0 mlx5_2 shown as 0000:fd:00.0 a "
+        "│ └─ 0000:00:04.0 GPU2 a"
     ) in words
     [data] = vsysfs("check", *args, "--json").json["views"]
     assert data["moved"]["0000:00:08.0"].endswith("/fffe:0c:00.0/0000:00:02.7/0000:fd:00.0")

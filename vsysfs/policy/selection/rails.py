@@ -177,7 +177,8 @@ class Rails:
 
     def _alike_and_near(self, gpu: Gpu, best: Port) -> list[Port]:
         """If `best` is near the GPU, return its like there, also those that are down. Any may be the rail."""
-        near = (port for port in self.ports if not self.rank(gpu, port).far)
+        as_fast = (p for p in self.ports if not p.active or self.bandwidth(p) == self.bandwidth(best))
+        near = (port for port in as_fast if not self.rank(gpu, port).far)
         return [] if self.rank(gpu, best).far else [p for p in near if self.family(p) == self.family(best)]
 
     def _has_odd_card(self, tied: Sequence[Port]) -> bool:
