@@ -73,6 +73,12 @@ def test_a_container_has_unit_0_by_name_alone(serve, three):
     assert container.sh("cat /sys/class/infiniband/hfi1_0/ports/1/state 2>/dev/null || echo none") == "none\n"
 
 
+def test_a_container_that_was_granted_one_unit_can_count_up_to_it(serve, three):
+    container = serve(three).start(devices=["/dev/hfi1_2"])
+    kinds = container.sh("stat -c %F /dev/hfi1_*").splitlines()
+    assert kinds == ["regular empty file", "regular empty file", "character special file"]
+
+
 def test_ibstat_is_not_disturbed(sandbox, three):
     found = sandbox.run([*run_argv(sandbox, "rdma: hfi1_2", host=three.host.folder), "ibstat", "-s"])
     assert [line for line in found.stdout.splitlines() if line.startswith("CA ")] == ["CA 'hfi1_2'"]

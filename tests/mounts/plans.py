@@ -13,7 +13,15 @@ HIDDEN = [f"{VIRTUAL}/tty", f"{NULL}/uevent"]
 
 def plan(served, bypasses=(), **more):
     ids = {path: [(status := os.lstat(f"/sys/{path}")).st_dev, status.st_ino] for path in bypasses}
-    empty = ("replayed_tops", "read_only", "grafts", "hidden_nodes", "nvidia_minors", "nvidia_names")
+    empty = (
+        "replayed_tops",
+        "read_only",
+        "grafts",
+        "hidden_nodes",
+        "counted_names",
+        "nvidia_minors",
+        "nvidia_names",
+    )
     return {
         **{name: [] for name in (*empty, "imex_channels")},
         **dict.fromkeys(("replayed_devices", "rdma_nodes", "imex_major")),

@@ -81,6 +81,9 @@ def steps(table: Table, found: DevFound, plan: Plan, *, adds_to_dev: bool) -> It
             yield CopyFolder(folder, tuple(names), is_dev=folder == dev)
     if found.rdma is not None or nodes:
         yield from _rdma_steps(table, found, plan["folder"], nodes)
+    lacking = [name for name in plan["counted_names"] if name not in found.names[dev]]
+    if lacking and plan["own_dev"] and may_change(table, found, plan, dev):
+        yield from (AddEmptyFile(dev, name) for name in lacking)
 
 
 def _rdma_steps(table: Table, found: DevFound, view: str, nodes: list[PlannedNode]) -> Iterator[Step]:
@@ -110,6 +113,17 @@ class Remove(NamedTuple):
     def apply(self, target: Target) -> None:
         with suppress(FileNotFoundError, IsADirectoryError):  # a folder is the job's own work
             target.remove(self.path)
+
+
+class AddEmptyFile(NamedTuple):
+    """Adds a file that nobody may open to a folder that is the job's alone."""
+
+    folder: str
+    name: str
+
+    def apply(self, target: Target) -> None:
+        with suppress(FileExistsError):
+            os.mknod(self.name, stat.S_IFREG, dir_fd=target.open(self.folder))
 
 
 class CopyFolder(NamedTuple):

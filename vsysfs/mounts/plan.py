@@ -52,6 +52,8 @@ class Plan(TypedDict):
     rdma_nodes: list[PlannedNode] | None
     #: Device numbers that must have no node in /dev.
     hidden_nodes: list[int]
+    #: Names that must exist in a runtime's own /dev, because a library counts them. An empty file will do.
+    counted_names: list[str]
     #: The N of each /dev/nvidiaN that is assigned, whether or not anyone has made that node yet.
     nvidia_minors: list[int]
     #: NVIDIA's names in the host's /dev, for a job that may have that folder. A new one makes a new plan.

@@ -115,6 +115,7 @@ class Planner:
                 for node in view.scope.nodes
             ],
             hidden_nodes=sorted(self.managed_nodes - {node.rdev for node in kept}),
+            counted_names=[node.path for node in view.scope.counted_nodes],
             nvidia_minors=[gpu.minor for gpu in held if isinstance(gpu, Gpu) and gpu.minor is not None],
             nvidia_names=[] if own_dev else nvidia_names(),
             unbind_nodes=False,

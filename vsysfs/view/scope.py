@@ -96,7 +96,7 @@ class Scope:
         self.shown_ports = {a.key: stubs.shown_ports(a, self.ports[a.key]) for a in adapters}
         self.port_stubs = stubs.port_stubs(inventory, self.shown_ports)
         self.first_unit_stubs = stubs.first_unit_stubs(inventory, adapters)
-        #: The hidden adapters' nodes that stay in /dev, if they are there.
+        #: The hidden adapters' nodes that stay in /dev. A container that lacks one gets an empty file.
         self.counted_nodes = stubs.counted_nodes(inventory, adapters)
 
         #: The assigned adapters' folders and those of their nodes, with their inode numbers.
