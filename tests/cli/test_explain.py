@@ -239,7 +239,7 @@ def test_explain_agrees_with_the_mount_on_every_path(sandbox, tmp_path, seed):
 )
 def test_a_rebuilt_tree_is_explained_by_its_files_lines(vsysfs, cloud, policy, path, state, reason):
     guest = cloud("one bus")
-    file = policy("name: a, gpus: [0], rdma: nearest, rebuild_pci: true", top=guest.top)
+    file = policy("name: a, gpus: [0], rdma: nearest, rebuild_pci: true, peer_stubs: false", top=guest.top)
     found = vsysfs("explain", path, "--policy", file, "--host", guest.host.folder, "--json").json
     assert found["state"] == state
     assert re.search(reason, found["reason"]), found["reason"]

@@ -25,11 +25,12 @@ def switchless(machine):
         ("gpus: [0, 2]", True),
         ("gpus: [0, 2], peer_stubs: Auto", True),
         ("gpus: [0, 2], peer_stubs: false", False),
-        ("gpus: [0]", False),
-        ("gpus: [0], peer_stubs: yes", True),
+        ("gpus: [0]", True),
+        ("gpus: none", False),
+        ("gpus: none, peer_stubs: yes", True),
     ],
 )
-def test_two_gpus_without_a_switch_get_stubs(switchless, keys, stubs):
+def test_a_gpu_without_a_switch_get_stubs(switchless, keys, stubs):
     assert switchless.view(keys).peer_stubs is stubs
 
 
@@ -42,20 +43,21 @@ def test_only_nvidia_gpus_count(switchless):
     first, *others = switchless.inventory.gpus
     first = dataclasses.replace(first, function=dataclasses.replace(first.function, vendor=AMD))
     mixed = Machine(switchless.host, with_devices(switchless.inventory, gpus=[first, *others]))
-    assert not mixed.view("gpus: [0, 2]").peer_stubs
-    assert mixed.view("gpus: [0, 1, 2]").peer_stubs
+    assert not mixed.view("gpus: [0]").peer_stubs
+    assert mixed.view("gpus: [0, 2]").peer_stubs
 
 
 def test_no_view_means_auto(switchless):
     assert switchless.container(Policy(), switchless.nodes(0, 2)).peer_stubs
-    assert not switchless.container(Policy(), switchless.nodes(0)).peer_stubs
+    assert switchless.container(Policy(), switchless.nodes(0)).peer_stubs
+    assert not switchless.container(Policy()).peer_stubs
     assert assign_limit(parse("limit: {gpus: [0, 2]}"), switchless.host, switchless.inventory, {}).peer_stubs
 
 
 @pytest.mark.parametrize(
     ("first", "second", "stubs"), [("auto", "auto", True), ("false", "auto", True), ("false", "false", False)]
 )
-def test_a_union_of_views_counts_all_its_gpus(switchless, first, second, stubs):
+def test_a_union_of_views_gets_stubs_if_either_would(switchless, first, second, stubs):
     policy = parse(
         f"views: [{{name: a, gpus: 0, peer_stubs: {first}}}, {{name: b, gpus: 2, peer_stubs: {second}}}]"
     )

@@ -11,7 +11,7 @@ from tests.support.small_node import SmallNode
 from vsysfs.view.rules import Rules
 from vsysfs.view.view import read
 
-RAIL = "gpus: [0], rdma: [mlx5_0]"
+RAIL = "gpus: [0], rdma: [mlx5_0], peer_stubs: false"
 SWITCH = "devices/pci0000:00/0000:00:00.0/0000:01:00.0"
 GPU, HCA = f"{SWITCH}/0000:02:00.0/0000:03:00.0", f"{SWITCH}/0000:02:01.0/0000:04:00.0"
 PF, VF = (f"devices/pci0000:00/0000:00:02.0/0000:09:00.{function}" for function in (0, 1))

@@ -59,7 +59,7 @@ def test_a_view_leaks_nothing(name, node):
     assert audit(seen, node.inventory, assignment, node.host.addressed()) == []
     if name == "gb300":
         functions = names_in(seen, "sys/bus/pci/devices")
-        assert "0009:03:00.0" in functions and not any(address[:4] == "0008" for address in functions)
+        assert "0009:03:00.0" in functions and functions.isdisjoint({"0008:03:00.0", "0008:06:00.0"})
         assert names_in(seen, "sys/class/net") == {"lo", "ibp3s0"}
 
 

@@ -100,7 +100,8 @@ def test_each_gpu_is_beside_its_adapter(cloud, name):
 @pytest.mark.parametrize("name", GUESTS)
 def test_a_view_of_one_rail_has_only_its_bridges_and_the_same_as_any_view(cloud, name):
     guest = cloud(name)
-    one, every = view_of(guest, "gpus: [3], rdma: nearest, rebuild_pci: true"), view_of(guest, EVERYTHING)
+    one = view_of(guest, "gpus: [3], rdma: nearest, rebuild_pci: true, peer_stubs: false")
+    every = view_of(guest, EVERYTHING)
     made_up = {n: e for n, e in one.listing("sys/bus/pci/devices").items() if b"/pcifffe:" in e.data}
     assert len(made_up) == 6  # a root port, a switch with two ports, the GPU and the adapter
     assert one.listing("sys/bus/pci/devices").items() <= every.listing("sys/bus/pci/devices").items()

@@ -226,9 +226,7 @@ class ViewRule(Selection):
     ] = "auto"
     peer_stubs: Annotated[
         bool | Literal["auto"],
-        Key(
-            values.flag_or_auto, "Keep hidden GPUs as stubs. auto: with several NVIDIA GPUs and no NVSwitch."
-        ),
+        Key(values.flag_or_auto, "Keep hidden GPUs as stubs. auto: with an NVIDIA GPU and no NVSwitch."),
     ] = "auto"
     rebuild_pci: Annotated[bool, Key(flag, "Show the PCI tree that the `topology` file describes.")] = False
 

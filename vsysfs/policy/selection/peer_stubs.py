@@ -14,14 +14,16 @@ def needs_peer_stubs(
 ) -> bool:
     """Resolve `peer_stubs` for the union of `views`, which holds `gpus`. With no view it is `auto`.
 
-    NCCL takes an NVLink peer that /sys lacks for an NVSwitch, and so joins any two GPUs that have one.
-    Where the links do end at switches, or there is no second GPU to join, the guess does no harm.
-    A rank with GPUs of its own needs stubs on any host: NCCL 2.21 crashes if another rank's is hidden.
+    `auto` gives stubs wherever a hidden GPU may be an NVLink peer, which is on any host without NVSwitches.
+    NCCL takes a peer that /sys lacks for an NVSwitch, and so joins any two GPUs that have one. One GPU in the
+    view is enough for that, because NCCL merges what all the ranks on a node see.
+
+    A rank that Slurm bound to its GPUs gets stubs on any host, as NCCL 2.21 looks the other ranks' GPUs up.
     """
     settings = [view.peer_stubs for view in views] or ["auto"]
     if True in settings:
         return True
-    nvidia_gpus = sum(gpu.function.vendor == NVIDIA for gpu in inventory.gpus if gpu.key in gpus)
-    if "auto" not in settings or not nvidia_gpus:
+    has_nvidia_gpu = any(gpu.function.vendor == NVIDIA for gpu in inventory.gpus if gpu.key in gpus)
+    if "auto" not in settings or not has_nvidia_gpu:
         return False
-    return (nvidia_gpus >= 2 and not inventory.nvswitches) or (job.running and binds_gpus_to_ranks(job.env))
+    return not inventory.nvswitches or (job.running and binds_gpus_to_ranks(job.env))
