@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.nccl import wiring
 from tests.nccl.judge import GpuNode, Judge
+from tests.nvidia import wiring
+from tests.nvidia.driver import driver_for
 from tests.support.guests import GUESTS
 from tests.support.needs import lab_dir, need, need_tool
+from tests.support.nvidia import load_driver
 from tests.support.policies import Machine
 from vsysfs.host.files import open_host
 from vsysfs.host.scan import scan
@@ -31,18 +33,18 @@ CARDS = d.Description(
         d.Root(0x80, (d.Switch((d.Gpu(), d.Nic("Ethernet", functions=2, bond=True))),), numa=1),
     )
 )
-#: By name: the description, the NVLink wiring and the compute capability.
+#: By name: the description and the NVLink wiring.
 NODES = {
-    "h100": (NAMED["h100"], wiring.to_switches, 90),
-    "dgx2": (NAMED["dgx2"], wiring.to_switches, 70),
-    "hyperv": (NAMED["hyperv"], wiring.to_switches_off_the_bus, 90),
-    "b200": (NAMED["b200"], wiring.to_switches_off_the_bus, 100),
-    "gb200": (NAMED["gb200"], wiring.to_switches_off_the_bus, 100),
-    "gb300": (NAMED["gb300"], wiring.to_switches_off_the_bus, 100),
-    "one bus": (GUESTS["one bus"], wiring.to_switches_off_the_bus, 90),
-    "root ports": (GUESTS["root ports"], wiring.to_switches_off_the_bus, 90),
-    "pairs": (PAIRS, wiring.in_pairs, 90),
-    "cards": (CARDS, wiring.no_links, 90),
+    "h100": (NAMED["h100"], wiring.to_switches),
+    "dgx2": (NAMED["dgx2"], wiring.to_switches),
+    "hyperv": (NAMED["hyperv"], wiring.to_switches_off_the_bus),
+    "b200": (NAMED["b200"], wiring.to_switches_off_the_bus),
+    "gb200": (NAMED["gb200"], wiring.to_switches_off_the_bus),
+    "gb300": (NAMED["gb300"], wiring.to_switches_off_the_bus),
+    "one bus": (GUESTS["one bus"], wiring.to_switches_off_the_bus),
+    "root ports": (GUESTS["root ports"], wiring.to_switches_off_the_bus),
+    "pairs": (PAIRS, wiring.in_pairs),
+    "cards": (CARDS, wiring.no_links),
 }
 
 
@@ -89,11 +91,13 @@ def judge_on(sandbox, release, doubles, simulated):
     need(library.exists(), f"{library} is missing: run .ci/setup-nccl, with --all for the tests on request")
 
     def make(name, **changes):
-        description, nvlinks, compute_capability = NODES[name]
+        description, nvlinks = NODES[name]
         if release == "2.21":  # it knows the peer-memory module only by the older one's files
             changes.setdefault("peermem", "nv_peer_mem")
         machine = simulated(dataclasses.replace(description, **changes))
         sandbox.make_nodes(machine.inventory)
-        return Judge(sandbox, library, doubles, GpuNode(machine, nvlinks, compute_capability))
+        load_driver(sandbox, machine.host.folder)
+        driver = driver_for(sandbox, machine.host.folder, machine.inventory, nvlinks)
+        return Judge(sandbox, library, doubles, GpuNode(machine, driver))
 
     return make

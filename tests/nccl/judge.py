@@ -1,7 +1,8 @@
 """Runs NVIDIA's released NCCL with no GPU, in views of a simulated host and on the whole of it.
 
 NCCL's own code reads /sys, builds its topology, searches graphs, picks adapters, decides on GPUDirect RDMA
-and connects two nodes of the same shape. CUDA, NVML and the adapters' driver are the doubles in doubles/.
+and connects two nodes of the same shape. NVML is NVIDIA's too, over the stand-in for its
+driver in tests/nvidia. CUDA and the adapters' driver are the doubles in doubles/.
 
 No data moves, and NVLink wiring is a test's word. docs/limits.md lists what else this cannot judge.
 """
@@ -15,9 +16,11 @@ from pathlib import Path
 
 from tests.nccl.outcome import read_outcome
 from tests.nccl.ranks import DEADLINE_SECONDS
+from tests.nvidia.driver import Driver
 from tests.support.containers import vsysfs_hooks
 from tests.support.daemon import Daemon
 from tests.support.mounted import on_host, run_argv
+from tests.support.nvidia import toolkit_hook
 from tests.support.oci import Runtime
 from tests.support.policies import Machine
 from tests.support.sandbox import Sandbox
@@ -41,21 +44,10 @@ VARIABLES = {
 
 @dataclass(frozen=True)
 class GpuNode:
-    """A simulated host, with what NVML would add to its /sys."""
+    """A simulated host, with NVIDIA's driver."""
 
     machine: Machine
-    wiring: object  # one of wiring.py's functions
-    compute_capability: int = 90
-
-    def describe_gpu(self, index):
-        inventory = self.machine.inventory
-        ends = self.wiring(inventory, index)
-        return {
-            "address": inventory.gpus[index].address,
-            "compute_capability": self.compute_capability,
-            "nvlink_ends": ends,
-            "ends_are_switches": not any(gpu.address in ends for gpu in inventory.gpus),
-        }
+    driver: Driver
 
 
 @dataclass(frozen=True)
@@ -71,24 +63,31 @@ class Judge:
         """One task, with a rank for each of the view's GPUs. `top` is for the policy's top level."""
         return self.in_views([(keys, self._gpus_of(keys, top))], top, **variables)
 
-    def in_views(self, tasks, top="", **variables):
+    def in_views(self, tasks, top="", launcher=(), **variables):
         """Several tasks on a node, each in a view of its own. A task is its keys and its ranks' GPUs."""
         host = self.node.machine.host.folder
-        runs = [(run_argv(self.sandbox, keys, host=host, top=top), gpus) for keys, gpus in tasks]
+        runs = [
+            ([*launcher, *run_argv(self.sandbox, keys, host=host, top=top)], gpus) for keys, gpus in tasks
+        ]
         return self._run(runs, variables)
 
     def in_container(self, keys, policy):
         """As `in_view`, but in a container that is granted the devices of `keys`, under a daemon's policy."""
         machine = self.node.machine
-        nodes = [f"/dev/{node.path}" for node in nodes_of(machine.view(keys), machine.inventory)]
+        granted = nodes_of(machine.view(keys), machine.inventory)
+        nodes = [f"/dev/{node.path}" for node in granted if not node.path.startswith("nvidia")]
         folders = ["/usr", "/lib", "/lib64", "/etc", "/dev/shm", sys.prefix, sys.base_prefix, RANKS.parent]
-        folders += [self.library.parent, self.doubles, self.sandbox.folder]
+        folders += [self.library.parent, self.doubles, self.node.driver.programs, self.sandbox.folder]
+        hooks = vsysfs_hooks() | {"prestart": [toolkit_hook(f"{machine.host.folder}/proc/driver")]}
+        gpus = self._gpus_of(keys)
         with (
             Daemon(self.sandbox, host=machine.host.folder, policy=policy),
-            Runtime(self.sandbox, hooks=vsysfs_hooks()) as runc,
+            Runtime(self.sandbox, hooks=hooks) as runc,
         ):
-            container = runc.start(devices=nodes, binds=list(dict.fromkeys(map(str, folders))))
-            return self._run([([*runc.argv, "exec", container.id], self._gpus_of(keys))], {})
+            binds = list(dict.fromkeys(map(str, folders)))
+            env = {"NVIDIA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
+            container = runc.start(devices=nodes, binds=binds, env=env)
+            return self._run([([*runc.argv, "exec", container.id], gpus)], {})
 
     def on_whole_host(self, keys, **variables):
         """As `in_view`, but with no vsysfs: only NCCL_IB_HCA keeps NCCL to the view's ports."""
@@ -97,6 +96,15 @@ class Judge:
         ports = ",".join(f"{adapters[key].name}:{number}" for key, number in sorted(machine.view(keys).ports))
         task = on_host(machine.host.folder), self._gpus_of(keys)
         return self._run([task], variables | {"NCCL_IB_HCA": f"={ports or 'none'}"})
+
+    def in_plain_containers(self, gpus, ports):
+        """A task for each GPU, with no vsysfs. It has the whole /sys, and can open only that GPU's node."""
+        machine, tasks = self.node.machine, []
+        for own in gpus:
+            others = [f"/dev/{gpu.node.path}" for gpu in machine.inventory.gpus if gpu.index != own]
+            close = "".join(f"mount --bind -o nodev {node} {node}; " for node in others)
+            tasks.append(([*on_host(machine.host.folder), "sh", "-ec", f'{close} exec "$@"', "sh"], [own]))
+        return self._run(tasks, {"NCCL_IB_HCA": "=" + ",".join(ports)})
 
     def left_alone(self, gpus, **variables):
         """With no vsysfs and no NCCL_IB_HCA, so that NCCL chooses among all of the host's ports."""
@@ -107,16 +115,17 @@ class Judge:
         return [gpu.index for gpu in self.node.machine.inventory.gpus if gpu.address in assigned]
 
     def _run(self, tasks, variables):
-        """A task is what goes before its command, and its ranks' GPUs. CUDA shows each all of the job's."""
+        """A task is what goes before its command, and its ranks' GPUs."""
         folder = Path(tempfile.mkdtemp(prefix="job-", dir=self.sandbox.folder))
         gpus = [index for _, own in tasks for index in own]
+        addresses = [gpu.address for gpu in self.node.machine.inventory.gpus]
         job = {
             "library": str(self.library),
-            "gpus": [self.node.describe_gpu(index) for index in gpus],
-            "tasks": [[gpus.index(index) for index in own] for _, own in tasks],
+            "gpus": [addresses[index] for index in gpus],
+            "tasks": [[addresses[index] for index in own] for _, own in tasks],
         }
         (folder / "job.json").write_text(json.dumps(job))
-        paths = {"LD_LIBRARY_PATH": str(self.doubles), "NCCL_TOPO_DUMP_FILE": str(folder / "topology.xml")}
+        paths = self.node.driver.variables(self.doubles) | {"NCCL_TOPO_DUMP_FILE": folder / "topology.xml"}
         env = ["env", *(f"{name}={value}" for name, value in (VARIABLES | paths | variables).items())]
         processes = [
             self.sandbox.popen(

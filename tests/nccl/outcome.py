@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 # "Channel 03/1 : 0[0] -> 2[0] [send] via NET/IB/1/GDRDMA/Shared"
 _TO_NETWORK = re.compile(
-    r"\[(?P<device>\d+)\] NCCL INFO Channel \d+/(?P<kind>\d) .* \[(?P<direction>send|receive)\] "
+    r"Channel \d+/(?P<kind>\d) : (?P<sender>\d+)\S+ -> (?P<receiver>\d+)\S+ \[(?P<direction>send|receive)\] "
     r"via NET/(?P<network>\w+)/(?P<number>\d+)(?P<gpudirect>\S*GDRDMA)?"
 )
 # "Channel 00/0 : 1[1] -> 0[0] via P2P/direct pointer"
@@ -17,6 +17,9 @@ _PATHS_FROM_GPU = re.compile(r"(GPU/\S+) :(.*)")
 _PATH = re.compile(r"((?:GPU|NVS|CPU)/\S+) \((\S+)\)")
 #: Warnings that the doubles cause, and those of a job that ends without a goodbye.
 _EXPECTED_WARNING = re.compile(r"mlx5dv|closed by remote")
+#: Attributes in the topology's dump that need not agree. `dev` of a GPU is its number in NVML, which counts
+#: only the GPUs whose nodes open.
+_LEFT_OUT = {("cpu", "host_hash"), ("gpu", "dev")}
 
 
 class Connection(NamedTuple):
@@ -85,7 +88,7 @@ def _connections(log, gpus):
     names = _adapter_names(log)
     for found in _TO_NETWORK.finditer(log):
         yield Connection(
-            gpu=gpus[int(found["device"])],
+            gpu=gpus[int(found["sender" if found["direction"] == "send" else "receiver"])],
             adapter=names[found["number"]] if found["network"] == "IB" else found["network"],
             gpudirect=bool(found["gpudirect"]),
             direction=found["direction"],
@@ -108,7 +111,9 @@ def _topology(root):
             return  # NCCL ignores a link to a switch that has nothing of the job's below it
         name = next(filter(None, map(element.get, ("busid", "name", "numaid", "target"))), "")
         place = f"{above}/{element.tag}:{name}"
-        attributes = (f"{key}={value}" for key, value in element.items() if key != "host_hash")
+        attributes = (
+            f"{key}={value}" for key, value in element.items() if (element.tag, key) not in _LEFT_OUT
+        )
         yield " ".join((place, *attributes))
         for child in element:
             yield from lines(child, place)

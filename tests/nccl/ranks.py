@@ -28,42 +28,39 @@ class Task:
     def __init__(self, folder, node, task):
         self.folder, self.node = folder, node
         job = json.loads((folder / "job.json").read_text())
-        self.devices = job["tasks"][task]
-        self.ranks_per_node = len(job["gpus"])
+        self.gpus = job["gpus"]  # the addresses of a node's ranks' GPUs
+        self.own_gpus = job["tasks"][task]
+        self.ranks_per_node = len(self.gpus)
         self.ranks = NODES * self.ranks_per_node
 
         os.environ["NCCL_HOSTID"] = f"node{node}"
         os.environ["NCCL_DEBUG_FILE"] = str(folder / f"node{node}-task{task}.log")
-        self.doubles = ctypes.CDLL("libnvidia-ml.so.1")
-        for device, gpu in enumerate(job["gpus"]):
-            facts = (self.rank_of(device), gpu["compute_capability"], gpu["ends_are_switches"])
-            self.doubles.add_gpu(gpu["address"].encode(), *facts)
-            for end in gpu["nvlink_ends"]:
-                self.doubles.add_nvlink_end(end.encode())
+        self.doubles = ctypes.CDLL("libcuda-double.so")
         self.nccl = ctypes.CDLL(job["library"])
         self.doubles.redirect_cuda_runtime(ctypes.c_void_p(self.nccl._handle))
 
-    def rank_of(self, device):
-        return self.node * self.ranks_per_node + device
+    def rank_of(self, gpu):
+        return self.node * self.ranks_per_node + self.gpus.index(gpu)
 
     def run(self):
         """Return once every rank of the job has connected: until then the others need this task."""
         id_file = self.folder / "id"
-        if 0 in map(self.rank_of, self.devices):
+        if 0 in map(self.rank_of, self.own_gpus):
             made = UniqueId()
             self.call("ncclGetUniqueId", ctypes.byref(made))
             id_file.with_suffix(".new").write_bytes(made)
             id_file.with_suffix(".new").rename(id_file)
         self.wait_until(id_file.exists)
         unique_id = UniqueId.from_buffer_copy(id_file.read_bytes())
-        for device in self.devices:
-            threading.Thread(target=self.run_rank, args=(device, unique_id)).start()
+        for gpu in self.own_gpus:
+            threading.Thread(target=self.run_rank, args=(gpu, unique_id)).start()
         self.wait_until(lambda: len(list(self.folder.glob("connected-*"))) == self.ranks)
 
-    def run_rank(self, device, unique_id):
-        rank = self.rank_of(device)
+    def run_rank(self, gpu, unique_id):
+        rank = self.rank_of(gpu)
         twin = (rank + self.ranks_per_node) % self.ranks
-        self.doubles.set_current_device(device)
+        if self.doubles.choose_gpu(gpu.encode()):
+            self.fail(f"CUDA lacks the GPU {gpu}")
         communicator = ctypes.c_void_p()
         self.call("ncclCommInitRank", ctypes.byref(communicator), self.ranks, unique_id, rank)
         buffer = ctypes.create_string_buffer(8)
@@ -75,9 +72,12 @@ class Task:
 
     def call(self, function, *arguments):
         if error := getattr(self.nccl, function)(*arguments):
-            print(f"{function} returned {error}: see the logs in {self.folder}", file=sys.stderr, flush=True)
-            (self.folder / "failed").touch()
-            os._exit(1)
+            self.fail(f"{function} returned {error}: see the logs in {self.folder}")
+
+    def fail(self, message):
+        print(message, file=sys.stderr, flush=True)
+        (self.folder / "failed").touch()
+        os._exit(1)
 
     def wait_until(self, condition):
         while not condition():

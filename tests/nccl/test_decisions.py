@@ -85,12 +85,9 @@ def test_without_stubs_a_hidden_peer_becomes_an_nvswitch(judge_on, release):
     assert (outcome.gpu_path_types, outcome.has_nvswitch) == expected
 
 
-def test_a_lone_gpu_needs_no_stub(judge_on):
-    """NCCL may see an NVSwitch here too, but has no second GPU to reach through it."""
-    judge, keys = judge_on("pairs"), "gpus: [0], rdma: nearest"
-    in_view, on_host = judge.in_view(keys), judge.on_whole_host(keys)
-    assert (in_view.graphs, in_view.connections) == (on_host.graphs, on_host.connections)
-    assert in_view.sends == {(0, "mlx5_0", DIRECT)}
+def test_one_gpu_of_a_pair(judge_on):
+    outcome = agreed(judge_on("pairs"), "gpus: [0], rdma: nearest")
+    assert (outcome.sends, outcome.has_nvswitch) == ({(0, "mlx5_0", DIRECT)}, False)
 
 
 def test_stubs_do_no_harm_where_the_switches_are_off_the_bus(judge_on):

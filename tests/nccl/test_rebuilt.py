@@ -64,9 +64,12 @@ def test_as_with_the_providers_file(judge_on, name, rails):
 
 
 @pytest.mark.on_request
+@pytest.mark.parametrize(
+    "release", ["2.27", "newest"]
+)  # 2.21 refuses ranks that cannot open each other's GPU
 def test_the_topologies_of_two_tasks_merge(judge_on):
     job = Job(judge_on("one bus"), "one bus", [0, 3])
-    keys = "rdma: [mlx5_0, mlx5_3], peer_stubs: true, rebuild_pci: true"
+    keys = "rdma: [mlx5_0, mlx5_3], rebuild_pci: true"
     outcome = job.judge.in_views([(f"gpus: [{gpu}], {keys}", [gpu]) for gpu in (0, 3)], job.top)
     assert outcome.is_clean
     assert (outcome.sends, outcome.graphs) == (job.best_sends, job.with_the_file().graphs)

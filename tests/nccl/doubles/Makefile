@@ -2,10 +2,9 @@
 VPATH := $(dir $(MAKEFILE_LIST))
 LIBRARY = gcc -O1 -Wall -shared -fPIC -o $@ $(filter %.c,$^)
 
-all: libnvidia-ml.so.1 libibverbs.so libmlx5.so
+all: libcuda-double.so libibverbs.so libmlx5.so
 
-# It holds CUDA's double too, because both tell of the same GPUs.
-libnvidia-ml.so.1: gpus.c nvml.c cuda.c redirect.c gpus.h
+libcuda-double.so: gpus.c cuda.c redirect.c gpus.h
 	$(LIBRARY)
 
 libibverbs.so: verbs.map verbs_ports.c verbs_queues.c

@@ -1,20 +1,21 @@
 /* Doubles of CUDA's runtime and driver. GPU memory is ordinary memory, and no kernel runs.
  * A double declares only the leading arguments that it uses, which x86-64 allows. */
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
 #include "gpus.h"
 
-enum { SUCCESS = 0, OUT_OF_MEMORY = 2 };
+enum { SUCCESS = 0, OUT_OF_MEMORY = 2, NO_DEVICE = 100 };
 enum { CUDA_12_9 = 12090, UUID_SIZE = 16, PEER_MEMORY_SIZE = 64 << 20 };
 /* How much of cudaFuncAttributes and cudaDeviceProp is cleared: what every CUDA 12 has. */
 enum { FUNCTION_ATTRIBUTES_SIZE = 56, DEVICE_PROPERTIES_SIZE = 712 };
 enum attribute {
     MULTIPROCESSOR_COUNT = 16,
     COMPUTE_CAPABILITY_MAJOR = 75,
-    COMPUTE_CAPABILITY_MINOR = 76,
     MAX_SHARED_MEMORY_PER_BLOCK = 97,
     GPUDIRECT_RDMA_SUPPORTED = 116,
 };
@@ -35,10 +36,19 @@ static int get_current_device(int *out) { return answer(out, current_device); }
 static int can_access_peer(int *out) { return answer(out, true); }
 static int is_capturing(void *stream, int *out) { return answer(out, false); }
 
-int set_current_device(int device)
+static int set_current_device(int device)
 {
     current_device = device;
     return SUCCESS;
+}
+
+/* For ranks.py: makes the GPU at this address the thread's current one. */
+int choose_gpu(const char *address)
+{
+    for (int device = 0; device < gpu_count; device++)
+        if (strcasecmp(gpus[device].address, address) == 0)
+            return set_current_device(device);
+    return NO_DEVICE;
 }
 
 static int get_address(char *out, int size, int device)
@@ -47,19 +57,21 @@ static int get_address(char *out, int size, int device)
     return SUCCESS;
 }
 
+/* The processes that play different nodes see the same GPUs, so the node's name is part of this. */
 static int get_uuid(char *out, int device)
 {
-    memset(out, 1 + gpus[device].serial, UUID_SIZE);
+    const char *node = getenv("NCCL_HOSTID");
+    memset(out, 0, UUID_SIZE);
+    snprintf(out, UUID_SIZE, "%.8s%s", gpus[device].uuid + strlen("GPU-"), node ? node : "");
     return SUCCESS;
 }
 
 static int get_attribute(int *out, enum attribute attribute, int device)
 {
     switch (attribute) {
-    case COMPUTE_CAPABILITY_MAJOR: return answer(out, gpus[device].compute_capability / 10);
-    case COMPUTE_CAPABILITY_MINOR: return answer(out, gpus[device].compute_capability % 10);
     case GPUDIRECT_RDMA_SUPPORTED: return answer(out, true);
-    case MULTIPROCESSOR_COUNT: return answer(out, 132); /* these two as on an H100 */
+    case COMPUTE_CAPABILITY_MAJOR: return answer(out, 9); /* these three as on an H100 */
+    case MULTIPROCESSOR_COUNT: return answer(out, 132);
     case MAX_SHARED_MEMORY_PER_BLOCK: return answer(out, 227 << 10);
     default: return answer(out, 0);
     }

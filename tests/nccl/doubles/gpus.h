@@ -1,16 +1,11 @@
-/* The GPUs that the doubles of CUDA and NVML tell of. ranks.py supplies them; nothing here reads /sys. */
+/* The GPUs that the double of CUDA tells of. */
 #pragma once
-#include <stdbool.h>
 
-enum { MAX_GPUS = 16, MAX_NVLINK_ENDS = 18, ADDRESS_SIZE = 16 };
+enum { MAX_GPUS = 32, ADDRESS_SIZE = 16, UUID_TEXT_SIZE = 96 };
 
 struct gpu {
     char address[ADDRESS_SIZE];
-    int serial;             /* unique in the job */
-    int compute_capability; /* 90 is 9.0 */
-    bool ends_are_switches; /* or else GPUs */
-    int end_count;          /* its NVLinks go to these addresses in turn */
-    char ends[MAX_NVLINK_ENDS][ADDRESS_SIZE];
+    char uuid[UUID_TEXT_SIZE]; /* such as GPU-5d2c... */
 };
 
 extern struct gpu gpus[MAX_GPUS];

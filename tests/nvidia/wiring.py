@@ -1,10 +1,10 @@
-"""Where the GPUs' NVLinks end. NVML tells that and /sys does not, so each test names one of these.
+"""Where the GPUs' NVLinks end. The driver tells that and /sys does not, so each test names one of these.
 
 Each takes a host's inventory and a GPU's index, and returns addresses, whether or not a view shows them.
 """
 
 GPUS_PER_BOARD, MOST_SWITCHES_PER_BOARD = 8, 6
-UNKNOWN_ADDRESS = "fffffff:ffff:ff"  # NVML's answer for a switch that is not on the PCI bus
+OFF_THE_BUS = "ffffffff:ffff:ffff"  # the driver's answer for a switch that has no PCI address
 
 
 def to_switches(inventory, index):
@@ -15,7 +15,7 @@ def to_switches(inventory, index):
 
 def to_switches_off_the_bus(inventory, index):
     """As on an HGX B200, or in a guest that was not given the switches."""
-    return [UNKNOWN_ADDRESS]
+    return [OFF_THE_BUS]
 
 
 def in_pairs(inventory, index):
