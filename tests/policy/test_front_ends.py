@@ -61,10 +61,10 @@ def test_where_it_cannot_tell_it_warns(machine, switch, rdma):
     assert not host.view(f"gpus: 3, rdma: {rdma}").doubt
 
 
-@pytest.mark.parametrize("gbps", [400, 800])
-def test_a_faster_front_end_far_from_the_gpus_is_left_out(machine, gbps):
+@pytest.mark.parametrize(("gbps", "cards"), [(400, 1), (400, 2), (800, 1)])
+def test_a_faster_front_end_far_from_the_gpus_is_left_out(machine, gbps, cards):
     rails = (d.Switch((GPU, d.Nic("Ethernet", gbps=gbps // 2, ibdev=f"rail{n}"))) for n in range(2))
-    host = machine(on_root(*rails, d.Nic("Ethernet", BLUEFIELD, gbps, link=(64.0, 16))))
+    host = machine(on_root(*rails, *[d.Nic("Ethernet", BLUEFIELD, gbps, link=(64.0, 16))] * cards))
     assert ports(host, "gpus: 0, rdma: nearest") == ["rail0"]
 
 

@@ -155,17 +155,19 @@ class Rails:
         def tempts(port: Port) -> bool:
             if self.family(port).fabric not in (self.family(near).fabric, "InfiniBand"):
                 return False
-            if self.may_be_front_end(port, near) or self.separation(gpu, port).distance is Distance.SYS:
+            if self._may_be_front_end(port, near) or self.separation(gpu, port).distance is Distance.SYS:
                 return self.bandwidth(port) >= FAR_FASTER * self.bandwidth(near)
             return self.bandwidth(port) > self.bandwidth(near)
 
         far = [p for p in self.ports if p.gbps and self.separation(gpu, p).distance > NEAR and tempts(p)]
-        return self._tied(gpu, far) if far else []
+        tied = self._tied(gpu, far) if far else []
+        return [port for port in tied if self.family(port).fabric == "InfiniBand"] or tied
 
-    def may_be_front_end(self, port: Port, rail: Port) -> bool:
-        """Whether a port is of another fabric than `rail`, or of a family that has fewer cards."""
+    def _may_be_front_end(self, port: Port, rail: Port) -> bool:
+        """Whether a port is unlike the host's rails, of another fabric than `rail`, or of fewer cards."""
         its, rails = self.family(port), self.family(rail)
-        return its.fabric != rails.fabric or self._standings[its].cards < self._standings[rails].cards
+        fewer = self._standings[its].cards < self._standings[rails].cards
+        return self.is_stranger(port) or its.fabric != rails.fabric or fewer
 
     def _as_good_rails(self, gpu: Gpu, best: Port) -> list[Port]:
         """If `best` is unlike the host's rails, return those that serve the GPU no worse, though farther."""
