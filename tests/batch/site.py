@@ -1,6 +1,7 @@
 """A Slurm node on which `vsysfs install slurm` has been run."""
 
 import contextlib
+import re
 import subprocess
 from pathlib import Path
 
@@ -46,22 +47,22 @@ class Site:
     def seen(self, options, **more):
         return Seen.parse(self.srun(options, LOOK, **more))
 
-    def sbatch(self, options, script):
+    def sbatch(self, options, script, **more):
         """The output of a batch script, or of all those of an array."""
         self.run("sh", "-c", "rm -f batch.out")
         output = ["--output=batch.out", "--open-mode=append"]
-        self.run("sbatch", *output, *options.split(), f"--wrap={script}")
+        self.run("sbatch", *output, *options.split(), f"--wrap={script}", **more)
         wait_for(lambda: not self.run("squeue", "--noheader", "--name=wrap").stdout, "the job to end", 90)
         return self.sandbox.path(f"{HOME}/batch.out").read_text()
 
     @contextlib.contextmanager
-    def shell(self, options, meanwhile=lambda: None):
+    def shell(self, options, meanwhile=lambda: None, **more):
         """A step that stays. Yields a function that runs a line in it, and returns the output.
 
         `meanwhile` runs as the step starts.
         """
         argv = ["srun", "--quiet", "--unbuffered", *options.split(), "sh"]
-        step = self.sandbox.popen(argv, user=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        step = self.sandbox.popen(argv, user=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **more)
 
         def ask(script):
             print(f"{script}\necho end", file=step.stdin, flush=True)
@@ -84,13 +85,24 @@ class Site:
         self.sandbox.sh(f"cd {image}; mkdir -p dev etc home proc sys tmp; touch etc/passwd etc/group")
         return image
 
+    def task_prolog(self):
+        """The path of the script that the manual gives."""
+        manual = (Path(__file__).parents[2] / "docs/batch.md").read_text()
+        script = self.sandbox.folder / "task-prolog"
+        script.write_text(re.search(r"```sh\n(#!/bin/sh\n.*?)```", manual, re.DOTALL)[1])
+        script.chmod(0o755)
+        return script
+
     def wait_until_idle(self):
         wait_for(lambda: not self.run("squeue", "--noheader", f"--user={UID}").stdout, "the jobs to end")
 
 
 @contextlib.contextmanager
-def slurm_site(folder, host, inventory, *, constrain, policy=NEAREST, gpu_nodes=None, prepare=None):
-    """With `constrain`, gres.conf is in the order of minors, which is not the 8-GPU host's PCI order."""
+def slurm_site(folder, host, inventory, *, constrain, policy=NEAREST, gpu_nodes=None, prepare=None, **slurm):
+    """With `constrain`, gres.conf is in the order of minors, which is not the 8-GPU host's PCI order.
+
+    `slurm` has further options for `start_slurm`.
+    """
     minors = sorted(GPU_BY_MINOR) if constrain else GPU_BY_MINOR
     with (node_sandbox if constrain else Sandbox)(Path(folder)) as sandbox:
         sandbox.make_nodes(inventory)
@@ -98,5 +110,7 @@ def slurm_site(folder, host, inventory, *, constrain, policy=NEAREST, gpu_nodes=
         sandbox.sh(f"echo '{GROUP}:x:54399:{USER}' >>/etc/group")
         if prepare:
             prepare(sandbox)
-        start_slurm(sandbox, gpu_nodes or [f"/dev/nvidia{minor}" for minor in minors], constrain=constrain)
+        start_slurm(
+            sandbox, gpu_nodes or [f"/dev/nvidia{minor}" for minor in minors], constrain=constrain, **slurm
+        )
         yield Site(sandbox, host, policy)

@@ -2,6 +2,8 @@
 
 import socket
 
+import pytest
+
 from tests.support.needs import lab_dir, need
 from tests.support.wait import wait_for
 
@@ -26,16 +28,21 @@ PartitionName=all Nodes=ALL Default=YES
 PartitionName=debug Nodes=ALL
 LaunchParameters=use_interactive_step
 """
+#: Folders of the lab: Debian 12's Slurm 22.05, and the newest that Debian has.
+OLDEST, NEWEST = RELEASES = ("slurm", "slurm-newest")
+#: For a test in which the release plays no part.
+ON_ONE_RELEASE = pytest.mark.parametrize("cluster", [OLDEST], indirect=True)
 
 
-def start_slurm(sandbox, gpu_nodes, *, nic_nodes=(), constrain=False):
+def start_slurm(sandbox, gpu_nodes, *, nic_nodes=(), constrain=False, release=OLDEST, more=None, flags=""):
     """Afterwards `srun` and `sbatch` work in the sandbox. Slurm counts the GPUs in the order given.
 
     A MIG slice is several nodes with commas between them.
 
     To `constrain` devices takes a `node_sandbox`, on a machine with the first version of cgroups.
+    `more` has further lines for Slurm's files, by name, and `flags` are those of each GPU in gres.conf.
     """
-    lab = lab_dir() / "slurm"
+    lab = lab_dir() / release
     need(lab.is_dir(), f"{lab} is missing: run .ci/setup-slurm")
     name = socket.gethostname().partition(".")[0]
     sandbox.sh("mkdir -p /run/cgroup/devices")
@@ -56,16 +63,19 @@ def start_slurm(sandbox, gpu_nodes, *, nic_nodes=(), constrain=False):
         "munged --force --key-file=/run/munge/key --log-file=/run/munge/log --seed-file=/run/munge/seed"
     )
     gres = f"gpu:{len(gpu_nodes)}" + (f",nic:{len(nic_nodes)}" if nic_nodes else "")
-    lines = [f"Name=gpu {'MultipleFiles' if ',' in node else 'File'}={node}\n" for node in gpu_nodes]
+    flags = flags and f" Flags={flags}"
+    lines = [f"Name=gpu {'MultipleFiles' if ',' in node else 'File'}={node}{flags}\n" for node in gpu_nodes]
     lines += [f"Name=nic File={node}\n" for node in nic_nodes]
-    for file, text in {
-        "slurm": _SETTINGS.format(
+    constraint = "ConstrainDevices=yes\n" if constrain else ""
+    files = {
+        "slurm.conf": _SETTINGS.format(
             name=name, folder=sandbox.folder, gres=gres, tasks="cgroup" if constrain else "none"
         ),
-        "gres": "".join(lines),
-        "cgroup": "CgroupPlugin=cgroup/v1\nCgroupMountpoint=/run/cgroup\nConstrainDevices=yes\n",
-    }.items():
-        sandbox.sh(f"cat >/etc/slurm/{file}.conf", input=text)
+        "gres.conf": "".join(lines),
+        "cgroup.conf": f"CgroupPlugin=cgroup/v1\nCgroupMountpoint=/run/cgroup\n{constraint}",
+    }
+    for file, text in [*files.items(), *(more or {}).items()]:
+        sandbox.sh(f"cat >>/etc/slurm/{file}", input=text)
 
     log_file = sandbox.folder / "slurm.log"
     with log_file.open("w") as log:

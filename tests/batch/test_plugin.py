@@ -9,6 +9,7 @@ import pytest
 
 from tests.batch.mpi import ONLY_SHARED_MEMORY, build_ring, check_ring
 from tests.batch.site import GROUP, NEAREST, PLUGSTACK, slurm_site
+from tests.batch.slurm import ON_ONE_RELEASE, RELEASES
 from tests.engines.machine import lab_program
 from tests.support.cri_views import LOOK, Seen, view_of
 from tests.support.needs import SYSTEM_PATH
@@ -26,10 +27,12 @@ def with_nearest(*minors):
     return view_of(minors, [NEAR[minor] for minor in minors])
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory, h100, h100_inventory):
+@pytest.fixture(scope="module", params=RELEASES)
+def cluster(request, tmp_path_factory, h100, h100_inventory):
     tmp_path_factory.getbasetemp().chmod(0o755)
-    with slurm_site(tmp_path_factory.mktemp("slurm"), h100, h100_inventory, constrain=True) as site:
+    with slurm_site(
+        tmp_path_factory.mktemp("slurm"), h100, h100_inventory, constrain=True, release=request.param
+    ) as site:
         yield site
 
 
@@ -112,6 +115,7 @@ def test_with_no_rule_or_no_gpu_a_step_keeps_every_adapter(site, h100_inventory)
     assert site.seen("--gres=gpu:1")[:2] == (view_of([0]).gpus, every)
 
 
+@ON_ONE_RELEASE  # the lab's newest has no PMIx
 def test_open_mpi_between_ranks(site):
     ring = build_ring(site.sandbox.folder)
     check_ring(site.run("srun", "-Q", "--mpi=pmix", "-n2", "--gpus-per-task=1", ring, env=ONLY_SHARED_MEMORY))
@@ -139,6 +143,19 @@ def test_match_asks_slurm_and_not_the_environment(site):
     )
 
 
+def test_a_user_opts_out_by_a_comment_and_forges_nothing_with_it(site):
+    site.daemon.reload(
+        """views:
+        - {name: debug, match: {partition: debug}, rdma: [mlx5_1]}
+        - {name: high, match: {qos: high}, rdma: [mlx5_2]}
+        - {name: free, match: {comment: novsysfs}, skip: true}
+        - {name: rest, match: {}, rdma: [mlx5_3]}
+        """
+    )
+    assert "vsysfs" not in site.srun("--comment=novsysfs", "grep ' /sys' /proc/self/mountinfo")
+    assert site.seen("--comment=a|debug|b|high").adapters == site.seen("").adapters == {"mlx5_3"}
+
+
 def test_a_policy_that_narrows_renumbers_each_task(site):
     site.daemon.reload("views: [{name: job, match: {}, gpus: {exclude: [nvidia1]}, rdma: nearest}]")
     result = site.run("srun", "-Q", "--gres=gpu:3", "sh", "-c", BRIEF)
@@ -156,6 +173,7 @@ def test_a_step_may_be_skipped_or_refused(site):
     assert "`unmatched` is refuse" in refused.stderr
 
 
+@ON_ONE_RELEASE
 def test_run_inside_a_step(site):
     site.daemon.reload("version: 1")
     policy = site.sandbox.folder / "inner.yaml"
@@ -167,6 +185,7 @@ def test_run_inside_a_step(site):
 @pytest.mark.parametrize(
     ("user", "option"), [(False, "--contain"), (True, "--contain"), (True, "--fakeroot")]
 )
+@ON_ONE_RELEASE
 def test_apptainer(site, image, user, option):
     apptainer = lab_program("apptainer", "bin/apptainer")
     options = [option, *([] if user else ["--no-privs"]), "--bind", "/dev/infiniband"]
@@ -177,6 +196,15 @@ def test_apptainer(site, image, user, option):
     assert "/sys" not in result.stderr
 
 
+@ON_ONE_RELEASE
+def test_singularityce_as_root(site, image):
+    singularity = lab_program("singularityce", "bin/singularity")
+    argv = ["srun", "-Q", "--gres=gpu:1", singularity, "exec", "--no-privs", image, "sh", "-c", LOOK]
+    result = site.run(*argv, user=False, env={"PATH": f"{singularity.parent}:{SYSTEM_PATH}"})
+    assert Seen.parse(result.stdout)[:2] == with_nearest(0)[:2]
+
+
+@ON_ONE_RELEASE
 def test_charliecloud(site, image):
     ch_run = lab_program("charliecloud", "bin/ch-run")
     libraries = {"LD_LIBRARY_PATH": str(next(ch_run.parents[1].glob("lib/*-linux-*")))}
@@ -186,6 +214,7 @@ def test_charliecloud(site, image):
     assert Seen.parse(result.stdout) == with_nearest(0)
 
 
+@ON_ONE_RELEASE
 def test_an_imitation_of_enroot(site, image):
     """enroot, and so pyxis, bind /sys and /dev recursively in a user namespace."""
     binds = (
@@ -213,6 +242,7 @@ def test_a_signal_to_the_step_leaves_its_view(site):
         assert Seen.parse(ask(LOOK)) == with_nearest(0)
 
 
+@ON_ONE_RELEASE
 def test_a_job_reads_on_through_a_crash_and_an_upgrade(site):
     read = "cat /sys/class/infiniband/*/ports/1/state"
     with site.shell("--gres=gpu:1") as ask:
@@ -224,6 +254,7 @@ def test_a_job_reads_on_through_a_crash_and_an_upgrade(site):
         assert site.daemon.status()["problems"] == []
 
 
+@ON_ONE_RELEASE
 def test_a_daemon_that_was_killed_gives_a_step_its_view_back(site):
     with site.shell("--gres=gpu:1") as ask:
         site.sandbox.kill(site.daemon.status()["keeper_pid"], signal.SIGKILL)
@@ -324,6 +355,7 @@ def test_a_plugin_that_takes_the_tasks_elsewhere_is_named_and_stops_no_job(site,
         assert site.seen("--gres=gpu:1") == with_nearest(0)
 
 
+@ON_ONE_RELEASE
 def test_a_step_whose_daemon_dies_as_it_starts_gets_its_view_back(site):
     """The view is mounted before the tasks report, so they cannot simply start without it."""
 

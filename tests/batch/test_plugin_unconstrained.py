@@ -2,24 +2,27 @@
 
 import pytest
 
-from tests.batch.site import HOME, NEAREST, PLUGSTACK, slurm_site
+from tests.batch.site import HOME, NEAREST, slurm_site
+from tests.batch.slurm import ON_ONE_RELEASE, RELEASES
 from tests.engines.machine import lab_program
 from tests.support.cri_views import LOOK, Seen, view_of
 from tests.support.needs import SYSTEM_PATH, need_tool
 from tests.support.nvidia import load_driver
 from tests.support.sandbox import VSYSFS
 from tests.support.wait import wait_for
-from vsysfs.engines.slurm import PLUGIN
+from vsysfs.engines.slurm import OWN_STACK, PLUGIN
 
 BRIEF = "echo $(ls /sys/class/infiniband) /dev/nvidia[0-9] $CUDA_VISIBLE_DEVICES"
 GPU_2 = view_of([5], [2])
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory, h100, h100_inventory):
+@pytest.fixture(scope="module", params=RELEASES)
+def cluster(request, tmp_path_factory, h100, h100_inventory):
     """Another job holds GPUs 0 and 1."""
     tmp_path_factory.getbasetemp().chmod(0o755)
-    with slurm_site(tmp_path_factory.mktemp("slurm"), h100, h100_inventory, constrain=False) as site:
+    with slurm_site(
+        tmp_path_factory.mktemp("slurm"), h100, h100_inventory, constrain=False, release=request.param
+    ) as site:
         site.sandbox.run(["salloc", "--no-shell", "--gres=gpu:2"])
         yield site
 
@@ -44,17 +47,40 @@ def test_each_task_gets_its_own_numbers(site):
 def test_a_step_has_its_own_gpus_and_not_those_that_it_inherits(site):
     nodes = "echo /dev/nvidia[0-9] $CUDA_VISIBLE_DEVICES"
     script = f"{nodes}; for gres in gpu:1 none; do srun --gres=$gres sh -c '{nodes}'; done"
-    output = site.sbatch("--gres=gpu:2 --export=ALL,SLURM_STEP_GPUS=7", script)
+    output = site.sbatch("--gres=gpu:2", script, env={"SLURM_STEP_GPUS": "7"})
     assert output.splitlines() == ["/dev/nvidia5 /dev/nvidia7 0,1", "/dev/nvidia5 0", "/dev/nvidia[0-9]"]
     inherited = {"SLURM_STEP_GPUS": "7", "SLURM_JOB_GPUS": "6", "SLURM_GPUS_ON_NODE": "8"}
     assert site.srun("", nodes, env=inherited) == "/dev/nvidia[0-9]\n"
 
 
-def test_a_task_prolog(site):
-    prolog = site.sandbox.folder / "prolog"
-    prolog.write_text(f"#!/bin/sh\nexec {VSYSFS} env --task-prolog\n")
-    prolog.chmod(0o755)
-    assert site.srun(f"--gres=gpu:1 --task-prolog={prolog}", "echo $NCCL_IB_HCA") == "=mlx5_2:1\n"
+@ON_ONE_RELEASE
+def test_the_manuals_task_prolog(site):
+    options, show = f"--gres=gpu:1 --task-prolog={site.task_prolog()}", "echo $NCCL_IB_HCA $UCX_NET_DEVICES"
+    assert site.srun(options, show) == "=mlx5_2:1 mlx5_2:1\n"
+    assert site.srun(options, show, env={"NCCL_IB_HCA": "mlx5"}) == "mlx5 mlx5_2:1\n"
+    assert site.srun(options, show, env={"PATH": SYSTEM_PATH}) == "\n"  # as with the package removed
+
+
+def test_adapters_that_a_variable_names(site):
+    named = {"NCCL_IB_HCA": "=mlx5_7"}
+    assert site.seen("--gres=gpu:1", env=named) == view_of([5], [2, 7])
+    site.daemon.reload("views: [{name: job, match: {}, rdma: {nearest: 1, exclude: [mlx5_7]}}]")
+    try:
+        [warning] = site.run("srun", "-Q", "-n2", "--gres=gpu:1", "true", env=named).stderr.splitlines()
+        assert "vsysfs: warning: NCCL_IB_HCA='=mlx5_7' selects only adapters that the view lacks" in warning
+    finally:
+        site.daemon.reload(NEAREST)
+
+
+def test_a_step_with_no_allocation_starts_in_its_working_folder(site):
+    node = site.run("sinfo", "--noheader", "--format=%N").stdout.strip()
+    srun = ["srun", "--no-allocate", f"--nodelist={node}", "sh", "-c", "pwd -P; ls /sys/class/infiniband"]
+    assert site.run(*srun, user=False).stdout.startswith(f"{HOME}\nmlx5_0\n")
+
+
+def test_a_machine_that_shares_plugstack_and_lacks_the_plugin_says_nothing(site):
+    hidden = "mount -t tmpfs none /usr/local/lib; exec srun -Q true"
+    assert site.run("unshare", "--mount", "sh", "-ec", hidden, user=False).stderr == ""
 
 
 def test_a_mount_in_one_step_reaches_the_next_and_no_cover_reaches_the_node(site):
@@ -64,6 +90,7 @@ def test_a_mount_in_one_step_reaches_the_next_and_no_cover_reaches_the_node(site
     assert [line.split()[4] for line in site.sandbox.mounts() if line not in before] == ["/run/data"]
 
 
+@ON_ONE_RELEASE
 def test_rootless_podman_in_a_later_job(site):
     need_tool("podman")
     podman = "podman --storage-driver=vfs --cgroup-manager=cgroupfs --events-backend=none unshare"
@@ -86,10 +113,10 @@ def test_a_container_may_mount_proc_although_gpus_are_hidden_there(site):
 
 def outcomes(site):
     """What a step says under each --on-error. The node must stay in service."""
-    site.sandbox.sh(f"sed -i s/on-error=skip/on-error=fail/ {PLUGSTACK}")
+    site.sandbox.sh(f"sed -i s/on-error=skip/on-error=fail/ {OWN_STACK}")
     site.run("sbatch", "--output=failed.out", "--wrap=echo started")
     site.wait_until_idle()
-    site.sandbox.sh(f"sed -i s/on-error=fail/on-error=skip/ {PLUGSTACK}")
+    site.sandbox.sh(f"sed -i s/on-error=fail/on-error=skip/ {OWN_STACK}")
     skipped = site.run(
         "srun", "-Q", "--gres=gpu:1", "sh", "-c", "echo /dev/nvidia[0-9] $CUDA_VISIBLE_DEVICES"
     )
@@ -119,6 +146,7 @@ def test_a_plugin_for_another_release_of_slurm(site):
     assert site.seen("--gres=gpu:1") == GPU_2
 
 
+@ON_ONE_RELEASE
 def test_a_daemon_that_is_down(site):
     site.daemon.stop()
     try:
@@ -127,6 +155,7 @@ def test_a_daemon_that_is_down(site):
         site.start_daemon(NEAREST)
 
 
+@ON_ONE_RELEASE
 def test_apptainer_still_builds(site, image):
     apptainer = lab_program("apptainer", "bin/apptainer")
     recipe = site.sandbox.folder / "image.def"

@@ -76,7 +76,7 @@ def test_a_view_for_other_nodes_is_no_error(vsysfs, policy, small_host):
 
 def test_a_guess_at_the_rails_is_warned_of_before_any_job_has_a_gpu(vsysfs, policy, small_host):
     host = small_host(d.Gpu(), d.Nic(), d.Nic("Ethernet"))
-    for view in ("match: {}", "gpus: {from: slurm}"):
+    for view in ("match: {}", "match: {}, gpus: {from: slurm}"):
         [found] = vsysfs("check", policy(f"name: a, {view}, rdma: nearest"), "--host", host, "--json").json[
             "warnings"
         ]

@@ -123,3 +123,18 @@ def test_a_slip_in_exclude(warned, h100_inventory):
     assert found == [(["a"], [f"mlx5_{n}"]) for n in (0, 1, 0, 3, 4)]
     uuid = h100_inventory.gpus[0].uuid
     assert warned("exclude", top=f"limit: {{gpus: {{exclude: [9, {uuid[:-2]}-]}}}}") == [([], [uuid[:-1]])]
+
+
+@pytest.mark.parametrize(
+    ("views", "warns"),
+    [
+        (["name: job, gpus: {from: slurm}"], True),
+        (["name: job, match: {partition: a, namespace: b}"], True),
+        (["name: job, gpus: {from: slurm}", "name: off, match: {comment: x}, skip: true"], True),
+        (["name: job, match: {}, gpus: {from: slurm}"], False),
+        (["name: job, gpus: {from: slurm}", "name: all, match: {}"], False),
+        (["name: job, gpus: [0]"], False),
+    ],
+)
+def test_a_policy_for_slurm_that_no_step_can_match(warned, views, warns):
+    assert warned("steps", *views) == ([(["job"], [])] if warns else [])

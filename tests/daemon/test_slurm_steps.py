@@ -7,6 +7,7 @@ import trio.testing
 
 from vsysfs.daemon.worker import podman_pause
 from vsysfs.daemon.worker.slurm import _read_reports
+from vsysfs.daemon.worker.slurm_controller import Controller, Installation
 
 
 def test_only_a_task_names_the_node_of_which_slurm_is_asked(tmp_path):
@@ -32,3 +33,22 @@ def test_searches_for_pause_processes_that_block_hold_up_neither_new_steps_nor_t
         unblocked.set()
 
     trio.run(end_many_steps)
+
+
+def test_what_is_read_of_squeue_and_of_gres_conf(tmp_path):
+    """A job has a QOS only with slurmdbd, which the lab lacks. So a script stands in for Slurm's commands."""
+    (tmp_path / "bin").mkdir()
+    for name, script in {
+        "squeue": "echo '8|a|b|c'; echo '7|all|(null)|high'",
+        "sinfo": "echo gpu:8",
+        "scontrol": "echo $3 | tr , ' '",
+    }.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\nPATH=/bin; {script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    (tmp_path / "slurm.conf").touch()
+    (tmp_path / "gres.conf").write_text("NodeName=c Name=gpu # Flags=CountOnly\ninclude more.conf\n")
+    (tmp_path / "more.conf").write_text("nodename=a,b Name=gpu \\\n flags=explicit,countonly\n")
+    slurm, controller = Installation(tmp_path / "sbin/slurmstepd", str(tmp_path / "slurm.conf")), Controller()
+
+    assert controller.facts_of(7, {"qos"}, slurm) == {"partition": "all", "qos": "high"}
+    assert [controller.hands_out_gpus(node, slurm) for node in "abc"] == [False, False, True]

@@ -12,7 +12,8 @@ from vsysfs.engines.install import installer_for
 from vsysfs.report.doctor.service import engine_states
 
 PLUGSTACK = "/etc/slurm/plugstack.conf"
-LINE = f"optional {slurm.PLUGIN} runtime-dir=/run/vsysfs on-error=skip # from {sys.executable}\n"
+LINE = f"{slurm.INCLUDE}\n"
+PLUGIN_LINE = f"optional {slurm.PLUGIN} runtime-dir=/run/vsysfs on-error=skip # from {sys.executable}\n"
 PYXIS = "# kept\r\ninclude /etc/slurm/plugstack.conf.d/*"
 
 
@@ -70,9 +71,25 @@ def test_later_edits_and_the_last_options_stay(node):
     install(node, on_error="fail")
     node.write({PLUGSTACK: at(node, PLUGSTACK).read_text() + "required other.so\n"})
     install(node)
-    assert at(node, PLUGSTACK).read_text() == LINE.replace("skip", "fail") + "required other.so\n"
+    assert at(node, PLUGSTACK).read_text() == LINE + "required other.so\n"
+    assert at(node, slurm.OWN_STACK).read_text().endswith(PLUGIN_LINE.replace("skip", "fail"))
     uninstall(node)
     assert at(node, PLUGSTACK).read_text() == "required other.so\n"
+
+
+def test_a_line_that_names_the_plugin_itself_is_replaced(node):
+    node.write({PLUGSTACK: PLUGIN_LINE + PYXIS})
+    install(node)
+    assert at(node, PLUGSTACK).read_bytes().decode() == LINE + PYXIS
+
+
+@pytest.mark.parametrize(
+    ("match", "warns"), [("", True), ("match: {namespace: a}", True), ("match: {}", False)]
+)
+def test_a_policy_that_can_match_no_step_is_named(node, match, warns):
+    node.write({"/etc/site.yaml": f"views: [{{name: job, rdma: nearest, {match}}}]"})
+    notes = node.install("slurm", policy="/etc/site.yaml").notes
+    assert any("no view can match a Slurm step" in note for note in notes) == warns
 
 
 def test_a_plugstack_that_slurm_conf_names(node):
@@ -89,7 +106,7 @@ def test_a_plugstack_that_slurm_conf_names(node):
 def test_a_configless_node_leaves_the_line_to_the_controller(node):
     at(node, "/etc/slurm/slurm.conf").unlink()
     node.write({"/run/slurm/conf/slurm.conf": ""})
-    assert any(step.endswith(LINE.partition(" #")[0]) for step in install(node)[1])
+    assert any(step.endswith(LINE.strip()) for step in install(node)[1])
     assert problem(node) == "plugstack.conf does not name the plugin"
     node.write({"/run/slurm/conf/plugstack.conf": LINE})
     assert problem(node) is None

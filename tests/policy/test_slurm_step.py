@@ -1,6 +1,7 @@
 """What a Slurm step counts as granted, from what its tasks report."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from vsysfs.engines.slurm import SOURCE
 from vsysfs.host.load import loaded_host
 from vsysfs.oci.hook_entry import UDEV_VARIABLE
 from vsysfs.policy.assignment import Assignment
+from vsysfs.policy.selection.adapter_variables import VARIABLES
 from vsysfs.policy.selection.matching import shadowed_by
 from vsysfs.policy.selection.renumber import _VENDORS
 from vsysfs.policy.selection.slurm_step import VALUE_BYTES, Report, grant_of, needs_no_tasks, task_variables
@@ -66,6 +68,7 @@ def test_it_has_the_imex_channel_that_slurm_made_for_it_alone(node):
 def test_a_users_mounts_for_apptainer_stay_and_ours_comes_once(node, name):
     first = task_variables(Report({name: "type=bind,src=/a,dst=/a"}), node.inventory, Assignment()).variables
     assert first["APPTAINER_MOUNT"] == "type=bind,source=/sys,destination=/sys\ntype=bind,src=/a,dst=/a"
+    assert first["SINGULARITY_MOUNT"] == first["APPTAINER_MOUNT"]
     assert task_variables(Report(first), node.inventory, Assignment()).variables == first
 
 
@@ -78,7 +81,7 @@ def test_a_variable_that_the_plugin_cut_is_not_replaced(node, name):
 
 def test_the_plugin_reports_the_variables_that_the_daemon_sets():
     source = SOURCE.read_text()
-    assert [name for name in (*_VENDORS, UDEV_VARIABLE[0]) if f'"{name}"' not in source] == []
+    assert [name for name in (*_VENDORS, *VARIABLES, UDEV_VARIABLE[0]) if f'"{name}"' not in source] == []
     assert f"VALUE_BYTES = {VALUE_BYTES} " in source
 
 
@@ -107,3 +110,18 @@ def test_a_view_cannot_grant_to_steps():
 def test_when_slurmstepds_own_report_suffices(node, denied, env, suffices):
     nodes = {n.rdev: n.rdev not in node.nodes(*denied) for n in node.inventory.nodes}
     assert needs_no_tasks(Report({"SLURM_GPUS_ON_NODE": "2", **env}, nodes), node.inventory) == suffices
+
+
+def test_the_shipped_policy_narrows_a_step(node):
+    policy = (Path(__file__).parents[2] / "policies/slurm.yaml").read_text()
+    assert node.shown(assigned(node, policy, SLURM_STEP_GPUS="2", SLURM_GPUS_ON_NODE="1")) == [2, "mlx5_2"]
+
+
+def test_numbers_that_count_mig_slices_are_not_taken_for_gpus(node):
+    env = {"SLURM_STEP_GPUS": "1", "SLURM_GPUS_ON_NODE": "1", "CUDA_VISIBLE_DEVICES": "MIG-0123"}
+    assert gpus(node, assigned(node, **env)) == list(range(8))
+
+
+@pytest.mark.parametrize(("env", "expected"), [({}, list(range(8))), ({"SLURMD_NODENAME": "a"}, [])])
+def test_an_adopted_ssh_login_keeps_the_gpus_that_it_may_open(node, env, expected):
+    assert gpus(node, node.view("gpus: {from: slurm}", SLURM_JOB_ID="7", **env)) == expected

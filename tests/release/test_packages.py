@@ -142,7 +142,7 @@ def test_slurms_plugin_needs_no_compiler_and_goes_with_the_package(boot, dist):
         f"mkdir /etc/slurm; touch /etc/slurm/slurm.conf; {INSTALL['deb'].format(dist / 'first')}", timeout=300
     )
     machine.sh("vsysfs install slurm", timeout=300)
-    plugin = machine.path("/etc/slurm/plugstack.conf").read_text().split()[1]
+    plugin = machine.sh("grep -o '/[^ ]*so' /usr/local/lib/vsysfs/plugstack.conf").strip()
     assert "not found" not in machine.sh(f"ldd {plugin} 2>&1")
     assert "unwired slurm" in machine.sh(REMOVE["deb"], timeout=300)
     assert machine.sh("find /etc/slurm /usr/local/lib -type f") == "/etc/slurm/slurm.conf\n"

@@ -2,6 +2,7 @@
 
 from vsysfs.policy.file.model import Policy
 from vsysfs.policy.file.wording import quoted
+from vsysfs.policy.selection.matching import can_match_a_step
 
 _WITH_PODS = ("containerd", "crio", "usernetes")
 
@@ -15,6 +16,15 @@ def unknowable_matches(policy: Policy, engine: str) -> list[str]:
         f"view {quoted(view.name)} matches nothing there; {remedy}."
         for number, view in enumerate(policy.views)
         if view.match and view.match.labels
+    ]
+
+
+def no_view_for_steps(policy: Policy) -> list[str]:
+    """Return a warning if the policy has views, and none of them can match a Slurm step."""
+    if not policy.views or any(map(can_match_a_step, policy.views)):
+        return []
+    return [
+        f"warning: {policy.where('views')}: no view can match a Slurm step; `match: {{}}` takes them all."
     ]
 
 

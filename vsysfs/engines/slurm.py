@@ -9,10 +9,16 @@ import tempfile
 from pathlib import Path
 
 from vsysfs.base.errors import BadInput, Failure
+from vsysfs.base.slurm_config import CONFIG_FOLDERS, CONFIGLESS, config_candidates, config_lines
 from vsysfs.engines.files import Files
+from vsysfs.engines.policy_notes import no_view_for_steps
 from vsysfs.engines.wiring import HEADER, Hook, Setup
 
 PLUGIN = "/usr/local/lib/vsysfs/spank_vsysfs.so"
+#: Names the plugin, and plugstack.conf includes it by a glob. Slurm before 25.11.1 prints errors for an
+#: `optional` plugin that a machine lacks, but nothing for a glob that matches no file.
+OWN_STACK = "/usr/local/lib/vsysfs/plugstack.conf"
+INCLUDE = "include /usr/local/lib/vsysfs/*.conf"
 SOURCE = Path(__file__).with_name("slurm_plugin.c")
 #: A drop-in, because a change to the unit itself would make every upgrade ask for a restart of the daemon.
 ORDER = "/etc/systemd/system/vsysfs.service.d/slurm.conf"
@@ -23,11 +29,8 @@ _STAMP = re.compile(rb"(?<=stamped for Slurm )\d\d\.\d\d")
 _RELEASE = re.compile(rb"(?<![\d.])(\d\d\.(?:02|05|08|11))\.\d")
 _OLDEST = "21.08"
 _OUR_LINE = re.compile(rf"^[ \t]*\w+[ \t]+{re.escape(PLUGIN)}(?!\S).*\n?", re.MULTILINE)
-_CONFIG_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc", "/usr/local/etc/slurm")
+_OUR_INCLUDE = re.compile(rf"^[ \t]*{re.escape(INCLUDE)}(?!\S).*\n?", re.MULTILINE)
 _PROGRAM_FOLDERS = ("/usr/sbin", "/usr/local/sbin", "/usr/bin")
-#: Where slurmd keeps the files that it has fetched from the controller, which it overwrites.
-_CONFIGLESS = "/run/slurm/conf"
-_MAX_INCLUDES = 8
 
 
 def wire(setup: Setup) -> None:
@@ -40,25 +43,32 @@ def wire(setup: Setup) -> None:
     plugstack = _plugstack(files)
     files.write_binary(PLUGIN, _STAMP.sub(release.encode(), _plugin(setup)))
     files.write(ORDER, f"{HEADER}[Unit]\nBefore=slurmd.service\n")
-    # `optional`, or srun itself would stop on every machine that shares this file and lacks the plugin.
+    # `optional`, so that a plugin that cannot load never stops srun itself.
     line = f"optional {PLUGIN} runtime-dir={setup.runtime_dir} on-error={setup.on_error}"
-    if plugstack.startswith(f"{_CONFIGLESS}/"):
-        if line not in (files.read(plugstack) or "").splitlines():
-            setup.steps.append(f"put this first in the controller's plugstack.conf: {line}")
-            setup.steps.append("scontrol reconfigure")
-    else:  # first, because pyxis takes the tasks into its container
-        files.write(plugstack, f"{line} # from {sys.executable}\n{files.read(plugstack) or ''}")
+    files.write(OWN_STACK, f"{HEADER}{line} # from {sys.executable}\n")
+    text = files.read(plugstack) or ""
+    if not plugstack.startswith(f"{CONFIGLESS}/"):
+        files.write(plugstack, f"{INCLUDE}\n{text}")  # first, as pyxis takes the tasks into its container
+    elif not _OUR_INCLUDE.search(text):
+        place = "in place of the plugin's line" if _OUR_LINE.search(text) else "first"
+        setup.steps += [
+            f"put this {place} in the controller's plugstack.conf: {INCLUDE}",
+            "scontrol reconfigure",
+        ]
+    setup.notes += no_view_for_steps(setup.policy)
     setup.notes.append(f"The plugin is for Slurm {release}. After an upgrade of Slurm, run this again.")
 
 
 def unwire(setup: Setup) -> None:
     files = setup.files
-    files.write(PLUGIN, None)
-    files.write(ORDER, None)
-    for path in {change.path for change in setup.earlier} - {PLUGIN, ORDER} or _plugstacks(files):
+    ours = (PLUGIN, OWN_STACK, ORDER)
+    for path in ours:
+        files.write(path, None)
+    for path in {change.path for change in setup.earlier}.difference(ours) or _plugstacks(files):
         text = files.read(path) or ""
-        if _OUR_LINE.search(text) and not path.startswith(f"{_CONFIGLESS}/"):
-            files.write(path, _OUR_LINE.sub("", text))
+        rest = _OUR_INCLUDE.sub("", _OUR_LINE.sub("", text))
+        if rest != text and not path.startswith(f"{CONFIGLESS}/"):
+            files.write(path, rest)
 
 
 def find(setup: Setup) -> tuple[list[Hook], list[str]]:
@@ -121,16 +131,12 @@ def installed_release(files: Files) -> str:
 def _plugstack(files: Files) -> str:
     for path in _plugstacks(files):
         return path
-    raise Failure(
-        f"no slurm.conf is in {files.shown(_CONFIG_FOLDERS[0])}; name it in the variable SLURM_CONF"
-    )
+    raise Failure(f"no slurm.conf is in {files.shown(CONFIG_FOLDERS[0])}; name it in the variable SLURM_CONF")
 
 
 def _plugstacks(files: Files) -> list[str]:
     """Return the path of plugstack.conf, or nothing if there is no slurm.conf."""
-    named = os.environ.get("SLURM_CONF")
-    usual = [f"{folder}/slurm.conf" for folder in (*_CONFIG_FOLDERS, _CONFIGLESS)]
-    for config in [os.path.abspath(named)] if named else usual:
+    for config in config_candidates(os.environ.get("SLURM_CONF", "")):
         if files.read(config) is not None:
             settings = re.findall(
                 r'(?i)(?<!\S)PlugStackConfig\s*=\s*"?([^\s"]+)', "\n".join(_lines(files, config))
@@ -139,13 +145,5 @@ def _plugstacks(files: Files) -> list[str]:
     return []
 
 
-def _lines(files: Files, path: str, depth: int = _MAX_INCLUDES) -> list[str]:
-    """Return the lines of one of Slurm's files, without comments, and with those that it includes."""
-    lines = []
-    for line in (line.partition("#")[0] for line in (files.read(path) or "").splitlines()):
-        if depth and (included := re.fullmatch(r"(?i)\s*include\s+(\S+)\s*", line)):
-            for other in files.matching(os.path.join(os.path.dirname(path), included[1])):
-                lines += _lines(files, other, depth - 1)
-        else:
-            lines.append(line)
-    return lines
+def _lines(files: Files, path: str) -> list[str]:
+    return config_lines(path, files.read, files.matching)

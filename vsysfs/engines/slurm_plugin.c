@@ -56,7 +56,9 @@ static const char *const REPORTED[] = {
     "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_JOB_NICS",
     "SLURM_STEP_NICS", "SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK", "OMPI_MCA_btl_openib_if_include", "SYSTEMD_DEVICE_VERIFY_SYSFS",
-    "APPTAINER_MOUNT", "SINGULARITY_MOUNT", "ZE_FLAT_DEVICE_HIERARCHY", NULL};
+    "APPTAINER_MOUNT", "SINGULARITY_MOUNT", "ZE_FLAT_DEVICE_HIERARCHY", "NCCL_IB_HCA", "UCX_NET_DEVICES",
+    "MELLANOX_VISIBLE_DEVICES", "VSYSFS_PROLOG", "PYXIS_CONTAINER_NAME",
+    "SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_name", NULL};
 /* Folders of /dev with no node of ours. Some are large, and users may fill others. */
 static const char *const NOT_SEARCHED[] = {"block", "char", "cpu", "hugepages", "mqueue", "pts", "shm", NULL};
 
@@ -69,6 +71,7 @@ static int reports, answer;        /* the files in memory that the daemon reads 
 static int to_holder[2];           /* a pipe: the first task's pid, and then a byte for each report */
 static int has_namespace, has_answer; /* events that the holder sets, and nobody clears */
 static char holders_namespace[40];
+static char working_folder[PATH_MAX]; /* a task's, which it loses by joining that namespace */
 static FILE *report;
 
 /* Slurm passes over a plugin of another release, and steps would then run unfiltered whatever on-error says.
@@ -299,10 +302,19 @@ int slurm_spank_task_init_privileged(spank_t spank, int argc, char **argv) {
         return 0;
     if (task == 0 && write(to_holder[1], &pid, sizeof pid) < 0)
         return 0;
-    /* The daemon notices a task that has not joined. Slurm enters the working folder again afterwards. */
+    if (!getcwd(working_folder, sizeof working_folder))
+        *working_folder = 0;
+    /* The daemon notices a task that has not joined. */
     if (wait_for(has_namespace, TASK_SECONDS))
         setns(holder, CLONE_NEWNS);
     return 0;
+}
+
+/* Slurm has done this already, except under `srun --no-allocate`. Only the user may be able to enter it. */
+static void return_to_working_folder(void) {
+    char now[sizeof "/"]; /* any other folder is too long for it */
+    if (*working_folder && getcwd(now, sizeof now) && chdir(working_folder))
+        slurm_error("vsysfs: warning: cannot return to %s, so the task starts in /: %m", working_folder);
 }
 
 /* Only the first task on the node says what is the same for all. */
@@ -320,6 +332,7 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv) {
         go_without_view(trouble, skips, 0);
     if (holder < 0)
         return 0;
+    return_to_working_folder();
     spank_get_item(spank, S_TASK_ID, &task);
     write_report(spank, task);
     if (write(to_holder[1], "", 1) == 1)

@@ -58,6 +58,10 @@ class Kind:
         """Return the devices of all kinds, with whatever this kind adds to those that another has found."""
         return devices
 
+    def state_without_events(self, host: Host) -> str:
+        """What it has that changes with no event and no counter. If this differs, a new scan is due."""
+        return ""
+
     def with_link_states(self, sys: Tree, adapter: Adapter) -> Adapter:
         """One of its adapters, with each port's state and rate as they are now. This may block."""
         raise NotImplementedError

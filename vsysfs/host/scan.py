@@ -77,7 +77,8 @@ def with_link_states(host: Host, adapter: Adapter) -> Adapter:
 
 def read_change_counters(host: Host) -> dict[str, str]:
     """Return what `Inventory.change_counts` would hold now. If that differs, a new scan is due."""
-    return {path: text for kind in KINDS for path in kind.change_counters if (text := host.sys.text(path))}
+    counts = {path: text for kind in KINDS for path in kind.change_counters if (text := host.sys.text(path))}
+    return counts | {kind.name: state for kind in KINDS if (state := kind.state_without_events(host))}
 
 
 def _is_stub(host: Host, gpu: Gpu) -> bool:

@@ -11,6 +11,8 @@ from vsysfs.policy.topology.pci_tree import RebuiltTree
 Peermem = Literal["auto", "always", "never"]
 #: The key of `Assignment.reasons` under which a warning is kept.
 DOUBT = "doubt"
+#: Likewise, why the job would run worse in the view than without it.
+HARM = "harm"
 
 
 def reason_key(port: PortId) -> str:
@@ -59,6 +61,11 @@ class Assignment:
     def doubt(self) -> str:
         """A warning, such as where `nearest` had to guess or a device's owner is unknown. Mostly empty."""
         return self.reasons.get(DOUBT, "")
+
+    @property
+    def harm(self) -> str:
+        """Why the view breaks its job, as far as that can be told when it is made. Mostly empty."""
+        return self.reasons.get(HARM, "")
 
     @property
     def lost(self) -> dict[str, str]:

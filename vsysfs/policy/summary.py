@@ -32,6 +32,7 @@ def summarize(assignment: Assignment, inventory: Inventory, *, of_container: boo
         "adapters": [port.label for port in held],
         "functions": sorted(assignment.bare_functions.difference(port.adapter.key for port in held)),
         "lost": [{"device": names.get(key, key), "reason": why} for key, why in lost.items()],
+        "harm": assignment.harm,
     }
 
 

@@ -12,7 +12,7 @@ from vsysfs.policy.file.model import Limit, Match, RdmaFilter, Selection, ViewRu
 from vsysfs.policy.file.values import as_address
 from vsysfs.policy.file.wording import listed, quoted
 from vsysfs.policy.selection.devices import gpus_named, ports_named
-from vsysfs.policy.selection.matching import shadowed_by
+from vsysfs.policy.selection.matching import can_match_a_step, shadowed_by
 from vsysfs.policy.topology.seats import Part
 from vsysfs.report.devices import is_bare, name_of, names_in, place_of
 from vsysfs.report.preview import PolicyWarning
@@ -28,6 +28,7 @@ def rule_warnings(survey: Survey, views: Sequence[ViewRule]) -> Iterator[PolicyW
     yield from _blind_nearest(survey, [rule for rule in rules if rule.uses_nearest])
     yield from _rebuilt_apart(survey, [view for view in views if view.rebuild_pci])
     yield from _privileged_under_limit(survey)
+    yield from _no_step(survey)
     for view in views:
         yield from _shadowed(survey, view)
         yield from _limited(survey, view)
@@ -134,6 +135,19 @@ def _shadowed(survey: Survey, view: ViewRule) -> Iterator[PolicyWarning]:
         fate = "never matches: all its" if whole else "matches only privileged containers: all its other"
         message = f"{view.name}: {fate} containers go to {' or '.join(names)} first; move it up"
         yield PolicyWarning("shadowed", (view.name, *names), (), message)
+
+
+def _no_step(survey: Survey) -> Iterator[PolicyWarning]:
+    """Warn of a policy that is written for Slurm, and that its plugin would never apply."""
+    views = survey.policy.views
+    for_slurm = [v for v in views if "slurm" in v.sources.values() or (v.match and v.match.slurm)]
+    dead = [view for view in for_slurm if not can_match_a_step(view)]
+    if dead and not any(can_match_a_step(view) and not view.skip for view in views):
+        message = (
+            f"{', '.join(map(_label, dead))}: no Slurm step can match, so under `vsysfs install slurm` "
+            "the policy narrows nothing; `match: {}` takes every step"
+        )
+        yield PolicyWarning("steps", _names(dead), (), message)
 
 
 def _privileged_under_limit(survey: Survey) -> Iterator[PolicyWarning]:

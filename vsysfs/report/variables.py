@@ -7,6 +7,7 @@ from vsysfs.host.inventory import Inventory, Port
 from vsysfs.host.kinds import KIND_NAMED
 from vsysfs.host.tree import Host
 from vsysfs.policy.file.wording import listed
+from vsysfs.policy.selection.adapter_variables import SET_BY_PROLOG, chosen_by_user
 from vsysfs.report.devices import Listed, carries_data, id_of, is_bare, note_on
 from vsysfs.report.usable_gids import is_roce, usable_gids
 
@@ -21,6 +22,19 @@ def variables_for(host: Host, devices: Sequence[Listed]) -> tuple[dict[str, str]
         but = f" that carries data, only {listed(unfit, 4)}" if unfit else ""
         warnings = [f"no RDMA port{but}: these variables keep NCCL and UCX to TCP"]
     return values | _for_libfabric(ports), warnings
+
+
+def task_prolog_lines(variables: Mapping[str, str], env: Mapping[str, str]) -> list[str]:
+    """Return what a TaskProlog prints to give a task with `env` those variables that its user has not set.
+
+    A step inherits what the prolog set for its batch script, whose ports may be others. Those are replaced.
+    """
+    users = chosen_by_user(env)
+    settings = [f"{name}={value}" for name, value in variables.items() if name not in users]
+    inherited = [setting.partition("=")[0] for setting in env.get(SET_BY_PROLOG, "").split()]
+    stale = [name for name in inherited if name not in users and name not in variables]
+    exports = [*settings, f"{SET_BY_PROLOG}={' '.join(settings)}"]
+    return [*(f"unset {name}" for name in stale), *(f"export {setting}" for setting in exports)]
 
 
 def doubt_about(devices: Sequence[Listed], inventory: Inventory) -> str:

@@ -1,5 +1,6 @@
 """`env` and `topo`: the commands that describe a view to NCCL and UCX."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -23,14 +24,14 @@ def env(
     host: HostOption = None,
     task_prolog: Annotated[
         bool,
-        typer.Option("--task-prolog", help="Print for Slurm's TaskProlog, which takes quotes literally."),
+        typer.Option("--task-prolog", help="Print for Slurm's TaskProlog. The job's own values stay."),
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Print NCCL, UCX and libfabric variables for a view's ports: eval "$(vsysfs env)"."""
     from vsysfs.cli.output import print_json, print_plain, warn
     from vsysfs.report.survey import chosen_view
-    from vsysfs.report.variables import doubt_about, variables_for
+    from vsysfs.report.variables import doubt_about, task_prolog_lines, variables_for
 
     with chosen_view(host, _one_policy(policy, policy_option), view) as (survey, assignment):
         devices = survey.held(assignment)
@@ -41,8 +42,9 @@ def env(
         return
     for warning in warnings:
         warn(warning)
-    for name, value in variables.items():
-        print_plain(f"export {name}={value if task_prolog else _quoted(value)}")
+    exports = [f"export {name}={_quoted(value)}" for name, value in variables.items()]
+    for line in task_prolog_lines(variables, os.environ) if task_prolog else exports:
+        print_plain(line)
 
 
 def _quoted(value: str) -> str:

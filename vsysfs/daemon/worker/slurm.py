@@ -67,6 +67,8 @@ class Steps:
     async def _handle(self, step: Step, pidfd: int, reports: int) -> list[str]:
         """Return the answer, or nothing if the plugin is to call again once the tasks have reported."""
         lifecycle, container = self._lifecycle, None
+        if lifecycle.decider.machine.outdated:  # new MIG slices change what Slurm's numbers count
+            await lifecycle.decider._rescan()
         inventory = lifecycle.decider.machine.inventory
         with lifecycle.status.noting_failure(_named(step).title):
             pid = pid_of(pidfd)
@@ -102,12 +104,11 @@ class Steps:
             machine.host,
             machine.inventory,
             whole_job=step.step in _WHOLE_JOB,
-            hands_out_gpus=lambda: not node or self._controller.has_gpu_resource(node, slurm),
+            hands_out_gpus=lambda: not node or self._controller.hands_out_gpus(node, slurm),
         )
         asked = {key for view in policy.views if view.match for key in view.match.slurm}
         job = {"user": _user_name(step.uid)} if "user" in asked else {}
-        if asked - {"user"}:
-            job |= self._controller.partition_and_account(step.job, slurm)
+        job |= self._controller.facts_of(step.job, asked, slurm)
         named = _named(step)
         return Container(named.id, named.name, env=grant.env, nodes=grant.nodes, doubt=grant.doubt, slurm=job)
 

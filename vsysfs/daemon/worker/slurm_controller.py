@@ -1,17 +1,22 @@
 """Asks Slurm's controller what the plugin is not told, and a job could fake in its environment."""
 
+import glob
 import os
 import re
 import shutil
 import subprocess
 import time
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from vsysfs.base.errors import Failure
+from vsysfs.base.slurm_config import config_candidates, config_lines
 
 _ANSWER_SECONDS = 20
 _KEEP_SECONDS = 60  # a job may start a thousand steps a minute
+#: squeue's fields for the keys of `match`.
+_FIELDS = {"partition": "%P", "account": "%a", "qos": "%q"}
 
 
 class Installation(NamedTuple):
@@ -27,22 +32,36 @@ class Controller:
     def __init__(self) -> None:
         self._answers: dict[tuple[str, ...], tuple[float, str]] = {}
 
-    def partition_and_account(self, job: int, slurm: Installation) -> dict[str, str]:
+    def facts_of(self, job: int, keys: Collection[str], slurm: Installation) -> dict[str, str]:
+        """Return what a job has for these keys of `match`. A key for which it has nothing is left out."""
+        facts: dict[str, str] = {}
+        if _FIELDS.keys() & keys:
+            facts.update(
+                zip(_FIELDS, self._row(job, "|".join(_FIELDS.values()), slurm).split("|"), strict=False)
+            )
+        if "comment" in keys:  # by itself, because a user could write a line of the answer above into it
+            facts["comment"] = self._row(job, "%k", slurm)
+        return {key: value for key, value in facts.items() if value not in ("", "(null)")}
+
+    def _row(self, job: int, fields: str, slurm: Installation) -> str:
         listed = self._ask(
-            slurm, "squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%A|%P|%a"
+            slurm, "squeue", "--noheader", "--states=all", f"--jobs={job}", f"--format=%A|{fields}"
         )
         for line in listed.splitlines():  # the id of an array stands for all of its jobs
-            id, _, rest = line.partition("|")
+            id, _, row = line.partition("|")
             if id == str(job):
-                partition, _, account = rest.partition("|")
-                return {"partition": partition, **({} if account == "(null)" else {"account": account})}
+                return row
         raise Failure(f"squeue does not list job {job}")
 
-    def has_gpu_resource(self, node: str, slurm: Installation) -> bool:
+    def hands_out_gpus(self, node: str, slurm: Installation) -> bool:
+        """Whether Slurm tells the node's jobs which GPUs are theirs. With `CountOnly` it only counts them."""
         resources = self._ask(
             slurm, "sinfo", "--noheader", "--all", "--Node", f"--nodes={node}", "--format=%G"
         )
-        return re.search(r"(^|,)gpu\b", resources, re.MULTILINE) is not None
+        return re.search(r"(^|,)gpu\b", resources, re.MULTILINE) is not None and not any(
+            not hosts or node in self._ask(slurm, "scontrol", "show", "hostnames", hosts).split()
+            for hosts in _count_only_hosts(slurm)
+        )
 
     def _ask(self, slurm: Installation, *command: str) -> str:
         now = time.monotonic()
@@ -51,6 +70,19 @@ class Controller:
             answers[command] = now + _KEEP_SECONDS, _run(slurm, *command)
         self._answers = answers
         return answers[command][1]
+
+
+def _count_only_hosts(slurm: Installation) -> Iterator[str]:
+    """Yield the NodeName of each line of gres.conf that has GPUs with `CountOnly`, or "" if it has none."""
+    config = next(filter(os.path.exists, config_candidates(slurm.config)), None)
+    for line in config_lines(f"{os.path.dirname(config)}/gres.conf", _read, glob.glob) if config else ():
+        settings = {key.lower(): value for key, value in re.findall(r'(\w+)\s*=\s*"?([^\s"]+)', line)}
+        if settings.get("name") == "gpu" and "countonly" in settings.get("flags", "").lower():
+            yield settings.get("nodename", "")
+
+
+def _read(path: str) -> str | None:
+    return Path(path).read_text(errors="replace") if os.path.isfile(path) else None
 
 
 def _run(slurm: Installation, name: str, *args: str) -> str:

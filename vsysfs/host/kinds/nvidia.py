@@ -41,6 +41,12 @@ class NvidiaGpus(Kind):
     def claims(self, function: Function) -> bool:
         return function.vendor == NVIDIA and function.pci_class >> 16 in (DISPLAY_CLASS, ACCELERATOR_CLASS)
 
+    def state_without_events(self, host: Host) -> str:
+        """The GPUs that have MIG slices."""
+        proc = host.proc
+        gpus = [name for name in proc.names(_PROC_SLICES) if name.startswith("gpu")] if proc else []
+        return " ".join(sorted(gpu for gpu in gpus if proc and proc.names(f"{_PROC_SLICES}/{gpu}/mig")))
+
     def find(self, scan: PciScan) -> Iterator[Gpu]:
         host = scan.host
         control_nodes = _control_nodes(host) if scan.claimed else ()

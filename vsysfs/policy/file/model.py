@@ -201,6 +201,8 @@ class Match(Section):
     annotations: Annotated[Mapping[str, Names], Key(values.globs_by_key, "Globs for annotations.")] = {}
     partition: Annotated[Names | None, Key(list_of(values.glob), "Slurm partitions, as globs.")] = None
     account: Annotated[Names | None, Key(list_of(values.glob), "Slurm accounts, as globs.")] = None
+    qos: Annotated[Names | None, Key(list_of(values.glob), "The QOS of Slurm jobs, as globs.")] = None
+    comment: Annotated[Names | None, Key(list_of(values.glob), "Globs for a Slurm job's --comment.")] = None
     user: Annotated[Names | None, Key(list_of(values.glob), "The users of Slurm jobs, as globs.")] = None
     privileged: Annotated[bool | None, Key(flag, "true: only privileged ones. false: only others.")] = None
     has_devices: Annotated[
@@ -212,7 +214,7 @@ class Match(Section):
     @property
     def slurm(self) -> dict[str, Names]:
         """The globs of those keys that only a Slurm step can match."""
-        keys = {"partition": self.partition, "account": self.account, "user": self.user}
+        keys = {key: getattr(self, key) for key in ("partition", "account", "qos", "comment", "user")}
         return {key: globs for key, globs in keys.items() if globs is not None}
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from vsysfs.host.inventory import BARE, Inventory, Port, PortId
+from vsysfs.host.pci import MELLANOX
 from vsysfs.policy.file.wording import listed, quoted
 
 #: Lists, as `NAME=VALUE NAME=VALUE`, what `vsysfs env --task-prolog` has set. A step inherits those values
@@ -85,7 +86,8 @@ def _miscount(value: str, inventory: Inventory, kept: Collection[PortId]) -> str
     """Say how enroot's Mellanox hook would go wrong. It numbers the adapters in /sys by PCI address."""
     if not value:
         return ""
-    on_host = sorted(a.key for a in inventory.adapters if a.uverbs and a.name.startswith(("mlx", "ib", "roce")))
+    adapters = [a for a in inventory.adapters if a.uverbs and a.function and a.function.vendor == MELLANOX]
+    on_host = sorted(adapter.key for adapter in adapters)
     in_view = [key for key in on_host if any(key == adapter for adapter, _ in kept)]
     if value == "all":
         return "fails in enroot, because the view has no adapter; use none" if on_host and not in_view else ""

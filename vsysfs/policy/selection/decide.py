@@ -12,9 +12,11 @@ from vsysfs.oci.container import Container
 from vsysfs.policy.assignment import DOUBT, Assignment, reason_key
 from vsysfs.policy.file.model import Limit, Policy, Selection, ViewRule
 from vsysfs.policy.file.wording import Place, listed, near_match, quoted
+from vsysfs.policy.selection.access import may_open
 from vsysfs.policy.selection.causes import Step, left_out_of_view, lost_by_container
 from vsysfs.policy.selection.devices import Devices, everything, of_split_gpus
 from vsysfs.policy.selection.grants import granted_by
+from vsysfs.policy.selection.harm import with_harm
 from vsysfs.policy.selection.matching import first_match, matches
 from vsysfs.policy.selection.passed_through import passed_through
 from vsysfs.policy.selection.peer_stubs import needs_peer_stubs
@@ -63,6 +65,9 @@ def assign_view(
     devices, reasons = devices | kept, reasons | why
     left_out = left_out_of_view(everything(inventory), [([limit], allowed), ([selector], devices)])
     assignment = replace(_assignment([selector], devices, reasons), left_out=left_out)
+    if running:
+        usable = frozenset(port.id for port in inventory.ports if may_open(port.adapter.uverbs) is not False)
+        assignment = with_harm(assignment, environ, inventory, Devices(ports=usable))
     return _with_pci_tree(assignment, [view], selector)
 
 
@@ -154,6 +159,7 @@ def assign_container(
     if matched and _is_agent(container):
         doubt = f"it mounts {container.agent_volume} as a device plugin does, but {_BLIND_AGENT}"
         return replace(assignment, reasons={**assignment.reasons, DOUBT: doubt})
+    assignment = with_harm(assignment, container.env, inventory, granted)
     if not (devices.gpus or devices.ports):  # it must start, even if the topology file does not fit
         return assignment
     return _with_pci_tree(assignment, [*rules, *narrowing], selectors[0])

@@ -28,6 +28,14 @@ def matches(view: ViewRule, container: Container) -> bool:
     )
 
 
+def can_match_a_step(view: ViewRule) -> bool:
+    """Whether a view can match a Slurm step, which is never privileged and is in no pod."""
+    match = view.match
+    return match is not None and not (
+        match.privileged or match.namespace or match.labels or match.annotations
+    )
+
+
 def is_for_this_node(view: ViewRule) -> bool:
     """Whether a view's `hostname`, if it has one, fits this machine's name, with or without its domain."""
     name, globs = os.uname().nodename.lower(), _lower(view.hostnames)

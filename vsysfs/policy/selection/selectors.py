@@ -14,6 +14,7 @@ from vsysfs.policy.file.values import ALL_NEAREST, as_range
 from vsysfs.policy.file.wording import Place, listed, near_match, quoted
 from vsysfs.policy.selection import sources
 from vsysfs.policy.selection.access import may_open, usable_partitions
+from vsysfs.policy.selection.adapter_variables import needed_ports
 from vsysfs.policy.selection.devices import Devices, gpus_named, mad_of, partitions_of, ports_named
 from vsysfs.policy.selection.failover import partners
 from vsysfs.policy.selection.nearest import is_for_jobs, nearest
@@ -179,6 +180,8 @@ class Selector:
             )
             self.doubts.update({doubt: doubt for doubt in choice.doubts})
             reasons |= choice.reasons
+        if isinstance(self.rule, ViewRule) and (self.job.running or self.job.contained):
+            reasons |= needed_ports(self.job.env, usable, {*reasons, *included})
         return reasons
 
     def _granted_without_verbs(self, port: Port) -> bool:

@@ -40,3 +40,8 @@ def binds_gpus_to_ranks(env: Mapping[str, str]) -> bool:
     on_node, own = env.get("SLURM_GPUS_ON_NODE", ""), env.get("SLURM_STEP_GPUS", "")
     several_ranks = "," in env.get("SLURM_GTIDS", "")
     return several_ranks and on_node.isdecimal() and bool(own) and len(own.split(",")) < int(on_node[:9])
+
+
+def is_adopted_login(env: Mapping[str, str]) -> bool:
+    """Whether pam_slurm_adopt has put this SSH session in a job. It names the job, and none of its GPUs."""
+    return "SLURM_JOB_ID" in env and "SLURMD_NODENAME" not in env

@@ -9,13 +9,14 @@ from vsysfs.host.inventory import Inventory, Node
 from vsysfs.host.tree import Host
 from vsysfs.oci.hook_entry import UDEV_VARIABLE
 from vsysfs.policy.assignment import Assignment
-from vsysfs.policy.selection import access, slurm
+from vsysfs.policy.selection import access, adapter_variables, slurm
 from vsysfs.policy.selection.numbering import counted_gpus
 from vsysfs.policy.selection.renumber import Renumbering, renumbered
 from vsysfs.policy.selection.sources import Job, gpus_from
 
-#: As root, and when it is setuid, Apptainer would mount a new sysfs in place of the view.
+#: As root, and when it is setuid, Apptainer or SingularityCE would mount a new sysfs in place of the view.
 _BIND_SYS = "type=bind,source=/sys,destination=/sys"
+_MOUNT_VARIABLES = ("APPTAINER_MOUNT", "SINGULARITY_MOUNT")
 #: The plugin cuts a variable to this many bytes.
 VALUE_BYTES = 4096
 
@@ -58,7 +59,8 @@ def grant_of(
         rdev for rdev, opens in step.nodes.items() if opens and os.major(rdev) == inventory.imex_major
     )
     # `gpus: {from: slurm}` has nothing to add, and would count in PCI order where gres.conf does not.
-    return Grant(frozenset(nodes), _about_this_step(step.env, "NICS", whole_job), doubt)
+    env = _about_this_step(step.env, "NICS", whole_job) | _only(step.env, *adapter_variables.VARIABLES)
+    return Grant(frozenset(nodes), env, doubt)
 
 
 def needs_no_tasks(step: Report, inventory: Inventory) -> bool:
@@ -79,7 +81,11 @@ def needs_no_tasks(step: Report, inventory: Inventory) -> bool:
 def _about_this_step(env: Mapping[str, str], resource: str, whole_job: bool) -> dict[str, str]:
     """Return Slurm's variable for a resource, without the one that the step inherited from its submitter."""
     name = f"SLURM_JOB_{resource}" if whole_job else slurm.current_variable(env, resource, ours=False)
-    return {name: env[name]} if name in env else {}
+    return _only(env, name)
+
+
+def _only(env: Mapping[str, str], *names: str) -> dict[str, str]:
+    return {name: env[name] for name in names if name in env}
 
 
 def _gpus(
@@ -87,6 +93,7 @@ def _gpus(
 ) -> tuple[set[str], str]:
     # A step with --gres=none inherits its job's numbers, but Slurm takes the count away.
     env = _about_this_step(step.env, "GPUS", whole_job) if "SLURM_GPUS_ON_NODE" in step.env else {}
+    env |= _only(step.env, "CUDA_VISIBLE_DEVICES")  # whose MIG names tell that Slurm's numbers count slices
     answer = gpus_from("slurm", Job(env, may_open=step.may_open), host, inventory, frozenset())
     usable = access.usable_gpus(counted_gpus(inventory), step.may_open)
     if usable and not answer.devices and not hands_out_gpus():
@@ -103,10 +110,11 @@ def task_variables(task: Report, inventory: Inventory, assignment: Assignment) -
     variables = dict(numbers.variables)
     if UDEV_VARIABLE[0] not in cut:
         variables[UDEV_VARIABLE[0]] = env.get(*UDEV_VARIABLE)
-    mounts = "APPTAINER_MOUNT" if "APPTAINER_MOUNT" in task.env else "SINGULARITY_MOUNT"
-    if mounts not in cut:
-        variables["APPTAINER_MOUNT"] = "\n".join(
-            dict.fromkeys([_BIND_SYS, *env.get(mounts, "").splitlines()])
-        )
+    for name in _MOUNT_VARIABLES:  # Apptainer reads both, and warns if they differ
+        source = next((known for known in (name, *_MOUNT_VARIABLES) if known in task.env), name)
+        if source not in cut:
+            variables[name] = "\n".join(dict.fromkeys([_BIND_SYS, *env.get(source, "").splitlines()]))
+    had = {port.id for port in inventory.ports if task.may_open(port.adapter.uverbs) is not False}
+    conflict = adapter_variables.conflict_with(env, inventory, had, assignment.ports)
     too_long = [f"{name} is too long to be adapted to the view, and stays as it is" for name in sorted(cut)]
-    return Renumbering(variables, "; ".join(filter(None, [numbers.warning, *too_long])))
+    return Renumbering(variables, "; ".join(filter(None, [numbers.warning, conflict, *too_long])))

@@ -100,6 +100,8 @@ def gpus_from(source: str, job: Job, host: Host, inventory: Inventory, granted: 
     usable = _keys(usable_gpus)
     if source == "slurm" and len(usable) < len(counted):
         return Answer(_ACCESS, usable)  # Slurm's device cgroup tells the truth, whatever gres.conf counts
+    if silent and source == "slurm" and slurm.is_adopted_login(job.env):
+        return Answer(_ACCESS, usable)
     if silent:
         return Answer(origin, set())
     if job.in_view and origin != _CUDA and any(map(as_range, names)):  # `run` renumbers only CUDA's

@@ -1,0 +1,27 @@
+"""Whether a view breaks its job, or only narrows it. An audit tells the two apart by this."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from vsysfs.host.inventory import Inventory
+from vsysfs.policy.assignment import DOUBT, HARM, Assignment
+from vsysfs.policy.selection.adapter_variables import conflict_with
+from vsysfs.policy.selection.devices import Devices
+
+
+def with_harm(
+    assignment: Assignment, env: Mapping[str, str], inventory: Inventory, had: Devices
+) -> Assignment:
+    """Note what a job with these variables, which `had` these devices, would suffer in the view.
+
+    A policy that leaves a job no device of a kind may well mean to, so only the variables get a warning.
+    """
+    conflict = conflict_with(env, inventory, had.ports, assignment.ports)
+    harms = [conflict]
+    if had.gpus and not assignment.gpus:
+        harms.append("it has none of its GPUs")
+    if had.gpus and had.ports and not (assignment.ports or assignment.bare_functions):
+        harms.append("it has none of its adapters")
+    notes = {DOUBT: [assignment.doubt, conflict], HARM: harms}
+    added = {key: "; ".join(filter(None, texts)) for key, texts in notes.items() if any(texts)}
+    return replace(assignment, reasons={**assignment.reasons, **added})
