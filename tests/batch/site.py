@@ -79,6 +79,15 @@ class Site:
         finally:
             step.communicate("", 60)
 
+    @contextlib.contextmanager
+    def job(self, options):
+        """An allocation. Yields the option that starts a step in it."""
+        id = re.search(r"allocation (\d+)", self.run("salloc", "--no-shell", *options.split()).stderr)[1]
+        try:
+            yield f"--jobid={id}"
+        finally:
+            self.run("scancel", id)
+
     def make_image(self):
         """A folder that Apptainer and Charliecloud can run."""
         image = make_rootfs(self.sandbox.folder, True)
