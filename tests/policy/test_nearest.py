@@ -153,3 +153,19 @@ def test_failover_on_a_card_with_two_ports_on_one_function(machine):
         Path(host.host.folder, "sys", vf.ports[0].netdevs[0].path, "phys_port_id").write_text(port_id + "\n")
     assert pair("mlx4_4") == ["mlx4_1", "mlx4_4"]
     assert pair("mlx4_2") == ["mlx4_2"]
+
+
+@pytest.mark.parametrize(
+    ("env", "nodes"),
+    [
+        ({"FI_PROVIDER": "psm3"}, [0, 1, 2, 3]),
+        ({"I_MPI_OFI_PROVIDER": "PSM3"}, [0, 1, 2, 3]),
+        ({"FI_PROVIDER": "^psm3"}, [3]),
+        ({"FI_PROVIDER": "verbs"}, [3]),
+    ],
+)
+def test_psm3_can_count_up_to_the_nearest(machine, env, nodes):
+    host = machine(d.Root(0, (d.Switch((d.Gpu(), d.Nic())),) * 5))
+    found = host.container(one_view("rdma: nearest"), host.nodes(1) | host.all_adapters(), env=env)
+    paths = sorted(node.path for node in found.rdma_nodes(host.inventory) if "uverbs" in node.path)
+    assert paths == [f"infiniband/uverbs{number}" for number in nodes]

@@ -57,7 +57,7 @@ static const char *const REPORTED[] = {
     "SLURM_STEP_NICS", "SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK", "OMPI_MCA_btl_openib_if_include", "SYSTEMD_DEVICE_VERIFY_SYSFS",
     "APPTAINER_MOUNT", "SINGULARITY_MOUNT", "ZE_FLAT_DEVICE_HIERARCHY", "NCCL_IB_HCA", "UCX_NET_DEVICES",
-    "MELLANOX_VISIBLE_DEVICES", "VSYSFS_PROLOG", "PYXIS_CONTAINER_NAME",
+    "MELLANOX_VISIBLE_DEVICES", "VSYSFS_PROLOG", "FI_PROVIDER", "I_MPI_OFI_PROVIDER", "PYXIS_CONTAINER_NAME",
     "SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_name", NULL};
 /* Folders of /dev with no node of ours. Some are large, and users may fill others. */
 static const char *const NOT_SEARCHED[] = {"block", "char", "cpu", "hugepages", "mqueue", "pts", "shm", NULL};

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from vsysfs.host.inventory import BARE, Inventory, Port, PortId
 from vsysfs.host.pci import MELLANOX
 from vsysfs.policy.file.wording import listed, quoted
+from vsysfs.policy.selection.psm3 import PROVIDER_VARIABLES
 
 #: Lists, as `NAME=VALUE NAME=VALUE`, what `vsysfs env --task-prolog` has set. A step inherits those values
 #: from a batch script that may have run on another node, so they are not the user's choice.
@@ -49,7 +50,7 @@ _LIBRARIES: Mapping[str, tuple[Callable[[str, Sequence[Port]], list[Port]], str]
     "NCCL_IB_HCA": (_for_nccl, "NCCL falls back to TCP"),
     "UCX_NET_DEVICES": (_for_ucx, "UCX has no adapter"),
 }
-VARIABLES = (*_LIBRARIES, _ENROOT, SET_BY_PROLOG)
+VARIABLES = (*_LIBRARIES, _ENROOT, SET_BY_PROLOG, *PROVIDER_VARIABLES)
 
 
 def _unmet(env: Mapping[str, str], ports: Sequence[Port], kept: Collection[PortId]) -> dict[str, list[Port]]:

@@ -18,6 +18,7 @@ from vsysfs.policy.selection.adapter_variables import needed_ports
 from vsysfs.policy.selection.devices import Devices, gpus_named, mad_of, partitions_of, ports_named
 from vsysfs.policy.selection.failover import partners
 from vsysfs.policy.selection.nearest import is_for_jobs, nearest
+from vsysfs.policy.selection.psm3 import counted_ports
 from vsysfs.policy.selection.slurm import binds_gpus_to_ranks
 
 _FULL_MEMBER = 0x8000  # the top bit of a pkey
@@ -182,6 +183,7 @@ class Selector:
             reasons |= choice.reasons
         if isinstance(self.rule, ViewRule) and (self.job.running or self.job.contained):
             reasons |= needed_ports(self.job.env, usable, {*reasons, *included})
+            reasons |= counted_ports(self.job.env, usable, {*reasons, *included})
         return reasons
 
     def _granted_without_verbs(self, port: Port) -> bool:
