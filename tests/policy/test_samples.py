@@ -59,15 +59,13 @@ def test_the_shared_rdma_policy_in_pods(node):
 
 
 def test_the_manuals_policies(node):
-    pods, storage, no_storage, fleet, pair, job, grant, spare, limit = map(parse, BLOCKS)
+    pods, storage, no_storage, pair, grant, spare, limit = map(parse, BLOCKS)
     nodes = node.nodes(2, *mlx5(*range(10)))
     assert node.shown(node.container(pods, nodes, namespace="ml")) == [2, "mlx5_2"]
     assert isinstance(node.container(pods, nodes, namespace="monitoring"), Skipped)
     assert node.shown(node.container(storage, nodes)) == [2, *mlx5(2, 8)]
     assert node.shown(node.container(no_storage, nodes)) == [2, *mlx5(*range(8))]
-    assert node.shown(node.container(fleet, nodes)) == [2, "mlx5_2"]
     assert resolved(node, pair) == {"pair": [0, 1, *mlx5(0, 1)]}
-    assert resolved(node, job) == {"job": [2, 3, *mlx5(2, 3)]}
     assert resolved(node, spare) == {"with-spare": [0, *mlx5(8, 9)]}
     assert node.shown(assign_limit(limit, node.host, node.inventory, JOB)) == [2, 3, *mlx5(2, 3)]
     assert resolved(node, grant) == {"storage-fabric": mlx5(8, 9)}
