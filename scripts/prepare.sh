@@ -9,7 +9,7 @@ product_packages=(fuse3 gcc libc6-dev libfuse3-dev libudev1 pkg-config python3-d
 test_packages=(
     busybox-static containernetworking-plugins crun git hwloc-nox ibverbs-providers ibverbs-utils
     infiniband-diags iproute2 libibverbs-dev libopenmpi-dev lxcfs make openmpi-bin pciutils podman procps runc
-    runsc systemd ucx-utils uidmap util-linux
+    runsc slirp4netns systemd ucx-utils uidmap util-linux
 )
 
 fail() {

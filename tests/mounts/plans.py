@@ -13,18 +13,10 @@ HIDDEN = [f"{VIRTUAL}/tty", f"{NULL}/uevent"]
 
 def plan(served, bypasses=(), **more):
     ids = {path: [(status := os.lstat(f"/sys/{path}")).st_dev, status.st_ino] for path in bypasses}
-    empty = (
-        "replayed_tops",
-        "read_only",
-        "grafts",
-        "hidden_nodes",
-        "counted_names",
-        "nvidia_minors",
-        "nvidia_names",
-    )
+    empty = ("replayed_tops", "read_only", "grafts", "hidden_nodes", "nvidia_minors", "mount_points")
     return {
-        **{name: [] for name in (*empty, "imex_channels")},
-        **dict.fromkeys(("replayed_devices", "rdma_nodes", "imex_major")),
+        **{name: [] for name in (*empty, "imex_channels", "counted_names")},
+        **dict.fromkeys(("replayed_devices", "rdma_nodes", "imex_major", "host_dev_version", "sysfs_device")),
         **dict.fromkeys(("unbind_nodes", "spare_proc", "own_dev"), False),
         **{"folder": FOLDER, "served": dict.fromkeys(served), "bypasses": ids, "hidden_in_proc": {}},
         **more,

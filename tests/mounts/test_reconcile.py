@@ -226,6 +226,36 @@ def test_a_dead_cover_with_no_real_folder_below_it_is_detached_once_and_for_all(
     assert job.sh("ls /sys/kernel/mm") == rig.sandbox.sh("ls /sys/kernel/mm")
 
 
+def test_a_sysfs_that_the_job_mounts_is_covered_but_keeps_its_interfaces(rig):
+    goal = plan([VIRTUAL, "class/net", NULL], [MEM])
+    rig.sandbox.sh("ip link add outer type bridge")
+    rig.job.reconcile(goal)
+    job = rig.job.start_inner("--map-root-user", "--net")
+    interfaces = "ls /sys/class/net/ /sys/devices/virtual/net"
+    before = job.sh(f"mount -t sysfs sysfs /sys && ip link add inner type bridge && {interfaces}")
+    assert before.split().count("inner") == 2
+
+    job.reconcile(goal)
+
+    assert job.kinds() == ["fuse", "sysfs", "fuse", "fuse"]
+    assert job.sh(interfaces) == before
+    job.assert_settled(goal)
+
+
+def test_a_spare_procfs_is_kept_although_mounts_are_locked_to_proc(rig):
+    """As in a step whose slurmd has a user namespace of its own."""
+    rig.job.sh("mount -t tmpfs binfmt /proc/sys/fs/binfmt_misc")
+    job = rig.job.start_inner("--map-root-user")
+    job.inner = False
+    goal = plan([VIRTUAL], spare_proc=True, hidden_in_proc={"sys": ["vm"]})
+
+    job.reconcile(goal)
+
+    assert job.sh("unshare -Urpf --mount-proc readlink /proc/self") == "1\n"
+    assert "vm" not in job.sh("ls /proc/sys").split()
+    job.assert_settled(goal)
+
+
 def test_a_busy_cover_is_reported(rig):
     rig.job.reconcile(nested())
     rig.job.sh(f"cd /sys/{NULL}")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 FUSE_TYPE = "fuse.vsysfs"
 _ESCAPE = re.compile(r"\\([0-7]{3})")
+_CONTEXT = re.compile(r',context=("[^"]*"|[^,]*)')  # it is quoted if it holds a comma
 
 
 class Mount(NamedTuple):
@@ -19,6 +20,7 @@ class Mount(NamedTuple):
     kind: str
     source: str
     device: int  # as `st_dev` of its files
+    label: str = ""  # SELinux's, for all of its files
 
     @property
     def ours(self) -> bool:
@@ -39,7 +41,9 @@ def _parsed(line: str) -> Mount:
     major, minor = fields[2].split(":")
     read_only, shared = fields[5].startswith("ro"), " shared:" in line.partition(" - ")[0]
     device = os.makedev(int(major), int(minor))
-    return Mount(int(fields[0]), int(fields[1]), root, point, read_only, shared, kind, source, device)
+    context = _CONTEXT.search(fields[-1])
+    label = _unescaped(context[1].strip('"')) if context else ""
+    return Mount(int(fields[0]), int(fields[1]), root, point, read_only, shared, kind, source, device, label)
 
 
 def read_mounts(path: str = "/proc/self/mountinfo", folder: int | None = None) -> list[Mount]:

@@ -19,6 +19,9 @@ from vsysfs.mounts.our_mounts import Site, Table, has_lost_its_folder, is_our_tm
 from vsysfs.mounts.plan import Plan
 from vsysfs.mounts.target import Step, Target, open_below
 
+_INTERFACES = ("class/net", "devices/virtual/net")
+_ANY_FOLDER = [0, 0]
+
 
 class SiteFound(NamedTuple):
     """What the mount table does not tell of one `Site`. Paths are relative to /sys."""
@@ -34,10 +37,17 @@ class SiteFound(NamedTuple):
     writable: list[str]
     #: The paths that are empty because the view lacked them, and that it has now.
     returned: list[str]
+    #: The job has mounted this sysfs itself, in a network namespace of its own making.
+    other_network: bool = False
 
 
 def observe(target: Target, plan: Plan, site: Site, view_device: int, *, inner: bool) -> SiteFound:
     table, folder = target.table, plan["folder"]
+    base, other_network = table.top(site.point), False
+    if inner and base and base.kind == "sysfs":
+        with target.outside():
+            other_network = base.device != (plan["sysfs_device"] or os.stat("/sys").st_dev)
+    plan = _with_own_interfaces(plan) if other_network else plan
 
     def is_dead(place: str) -> bool:
         """A lookup that passes through a dead cover might wait for ever."""
@@ -68,7 +78,17 @@ def observe(target: Target, plan: Plan, site: Site, view_device: int, *, inner: 
             emptied = [path for path in emptied if os.path.lexists(f"{view}/sys/{path}")]
     to_bind = [path for path in paths if path in plan["bypasses"] or path not in plan["served"]]
     real, replayed = _real_folders(target, plan, site, to_bind, inner=inner)
-    return SiteFound(site, shown, real, replayed, writable, emptied)
+    return SiteFound(site, shown, real, replayed, writable, emptied, other_network)
+
+
+def _with_own_interfaces(plan: Plan) -> Plan:
+    """Return the plan for a sysfs whose interfaces are not the view's, and so must be left to the kernel."""
+    plan = plan.copy()
+    plan["served"] = {p: id for p, id in plan["served"].items() if not within(p, *_INTERFACES)}
+    plan["bypasses"] = {p: id for p, id in plan["bypasses"].items() if not within(p, *_INTERFACES)}
+    for path in _INTERFACES:
+        plan["served"][path], plan["bypasses"][path] = None, _ANY_FOLDER
+    return plan
 
 
 def _real_folders(
@@ -121,6 +141,7 @@ def _is_emptied(table: Table, folder: str, place: str) -> bool:
 
 
 def steps(table: Table, found: SiteFound, plan: Plan, view_device: int, *, inner: bool) -> list[Step]:
+    plan = _with_own_interfaces(plan) if found.other_network else plan
     decider = _Decider(table, found, plan, view_device, inner)
     # The covers lie on a replayed host's folders, which must be looked at first.
     return list(decider.replayed_tops()) or [*decider.aborts(), *decider.grafts(), *decider.lays()]
@@ -133,7 +154,11 @@ class _Decider:
         self._places = _paths_of_interest(table, plan, found.site)
         self._read_only = [path.removeprefix("/sys")[1:] for path in plan["read_only"]]
         # A bypass whose folder is not the planned one might show a device that nobody has judged yet.
-        self._bypasses = {path for path, id in plan["bypasses"].items() if found.real.get(path) == id[1]}
+        self._bypasses = {
+            path
+            for path, id in plan["bypasses"].items()
+            if path in found.real and (id == _ANY_FOLDER or id[1] == found.real[path])
+        }
 
     # What is there
 

@@ -111,8 +111,9 @@ class Remove(NamedTuple):
     path: str
 
     def apply(self, target: Target) -> None:
-        with suppress(FileNotFoundError, IsADirectoryError):  # a folder is the job's own work
-            target.remove(self.path)
+        with suppress(FileNotFoundError):
+            if not stat.S_ISDIR(os.lstat(self.path).st_mode):  # a folder is the job's own work
+                target.remove(self.path)
 
 
 class AddEmptyFile(NamedTuple):

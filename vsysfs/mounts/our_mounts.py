@@ -16,6 +16,8 @@ from vsysfs.base.mountinfo import FUSE_TYPE, Mount
 
 _COVER_ROOT = re.compile(r"/(\d+-[0-9a-f]+)/sys(/.*)", re.DOTALL)
 _DELETED = "//deleted"
+#: The source of the tmpfs that holds the spares. It belongs to no view, and stays after a detach.
+SPARES_SOURCE = "vsysfs:spares"
 
 
 def within(path: str, *folders: str) -> bool:
@@ -83,7 +85,7 @@ class Table:
         self.by_id = {mount.id: mount for mount in self.mounts}
         self._on = {(self._parent_id(mount), mount.point): mount for mount in self.mounts}
         self._at: dict[str, list[Mount]] = {}
-        for mount in self.mounts:
+        for mount in sorted(self.mounts, key=lambda mount: mount.point):
             self._at.setdefault(mount.point, []).append(mount)
         # A lookup starts in the root, and so passes no mount that was stacked on that later.
         self._chains = {"/": [self._on[None, "/"]] if (None, "/") in self._on else []}
@@ -116,7 +118,8 @@ class Table:
 
     def reachable(self, folder: str) -> list[Mount]:
         """Return the mounts at and below a folder that a path leads to, outer ones first."""
-        tops = ((point, self.top(point)) for point in sorted(self._at) if within(point, folder))
+        start = f"{folder}/"
+        tops = ((point, self.top(point)) for point in self._at if f"{point}/".startswith(start))
         return [top for point, top in tops if top and top.point == point]
 
     def descendants(self, mount: Mount) -> list[Mount]:
@@ -161,12 +164,17 @@ class Table:
         return any((m.device, m.root) == devices for m in self.at(f"{dirname(mount.point)}/devices"))
 
     def mount_points(self, sys: str) -> list[str]:
-        """Return where there is any mount but a cover or a bypass, each without `sys` at its start."""
+        """Return where the runtime or the job has mounted something, each without `sys` at its start."""
         return [
             mount.point.removeprefix(sys)
             for mount in self.mounts
-            if mount.point.startswith(f"{sys}/") and mount.kind != FUSE_TYPE and not self.is_bypass(mount)
+            if mount.point.startswith(f"{sys}/") and not (mount.ours or self.is_bypass(mount))
+            if not (self.is_replayed(mount) or self.is_in_rebuilt_folder(mount))
         ]
+
+    def selinux_label(self) -> str:
+        """Return the label that the runtime gave the container's own mounts, or "" if they have none."""
+        return next((mount.label for mount in reversed(self.chain("/dev")) if mount.label), "")
 
     def sites(self, folder: str, sys: str | None) -> list[Site]:
         """Return the sysfs at `sys`, and each other place that has or had covers of this view."""

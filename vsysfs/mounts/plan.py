@@ -46,6 +46,10 @@ class Plan(TypedDict):
     bypasses: dict[str, FolderId]
     #: What the runtime makes read-only, of /sys and below. crun does that only after its hooks have run.
     read_only: list[str]
+    #: The masks and volumes that the job has or will have, relative to /sys.
+    mount_points: list[str]
+    #: The device number of the sysfs whose interfaces the view shows. None stands for the mounter's own.
+    sysfs_device: int | None
     #: Folders of /sys that the view has, to be added if the real sysfs lacks them.
     grafts: list[str]
     #: What /dev/infiniband holds; None leaves all of /dev alone.
@@ -56,8 +60,8 @@ class Plan(TypedDict):
     counted_names: list[str]
     #: The N of each /dev/nvidiaN that is assigned, whether or not anyone has made that node yet.
     nvidia_minors: list[int]
-    #: NVIDIA's names in the host's /dev, for a job that may have that folder. A new one makes a new plan.
-    nvidia_names: list[str]
+    #: `host_dev.version()`, for a job that may have the host's /dev, so that a change there makes a new plan.
+    host_dev_version: int | None
     #: The folders that we make below /dev must hold no mounts: see unbind.py.
     unbind_nodes: bool
     #: The major of IMEX channels, and those that may stay. A runtime can make one that the host's /dev lacks.
@@ -65,7 +69,7 @@ class Plan(TypedDict):
     imex_channels: list[int]
     #: Names to take out of folders of /proc; None for all.
     hidden_in_proc: dict[str, list[str] | None]
-    #: Keep a procfs with no cover on it: see spares.py.
+    #: No runtime is about to mask /proc, so that a spare procfs may be kept: see spares.py.
     spare_proc: bool
     #: /dev is the runtime's own tmpfs, so that nodes can simply be removed.
     own_dev: bool

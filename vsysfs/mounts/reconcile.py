@@ -64,7 +64,9 @@ def steps(found: Found, goal: Plan | Detach) -> list[Step]:
     if isinstance(goal, Detach):
         sites = [site.site for site in found.sites]
         return list(detach.steps(table, sites, found.in_dev, found.in_proc and found.in_proc.path, goal))
+    sys, in_proc = next((s.site.point for s in found.sites if not s.site.folder), None), found.in_proc
     return [
+        *(spares.steps(table, sys, in_proc and in_proc.path, goal) if sys and not found.inner else ()),
         *(
             s
             for site in found.sites
@@ -77,10 +79,11 @@ def steps(found: Found, goal: Plan | Detach) -> list[Step]:
 
 def _dev_steps(table: Table, found: Found, in_dev: dev.DevFound, plan: Plan) -> Iterator[Step]:
     names, host, params = in_dev.names[in_dev.path], found.in_host_dev, found.nvidia_params
-    additions = list(spares.steps(found.in_proc.path, names, plan)) if found.in_proc else []
-    if params and host is not None:
-        additions += nvidia.missing_nodes(params, [*names, *host], plan)
-    yield from dev.steps(table, in_dev, plan, adds_to_dev=bool(additions))
+    additions = list(nvidia.missing_nodes(params, [*names, *host.host], plan)) if params and host else []
+    for step in dev.steps(table, in_dev, plan, adds_to_dev=bool(additions)):
+        yield step
+        if isinstance(step, dev.CopyFolder) and step.is_dev and host and "loop-control" in host.host:
+            yield host_dev.AddLoopNodes(host.host["loop-control"])
     yield from additions
     if host is not None:
         yield from host_dev.steps(table, in_dev, host, plan)
@@ -99,6 +102,7 @@ def apply(target: Target, todo: Iterable[Step]) -> None:
 def reconcile(target: Target, goal: Plan | Detach, *, inner: bool) -> Outcome:
     """Bring a namespace that we have entered to its goal. Raises Failure or OSError."""
     target.folder = goal.folder if isinstance(goal, Detach) else goal["folder"]
+    target.label = target.read_table().selinux_label()
     if isinstance(goal, Detach) and not inner:
         detach.join_owner(target, goal)
     first = found = observe(target, goal, inner=inner)

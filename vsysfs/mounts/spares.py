@@ -1,28 +1,87 @@
-"""Lets a job start rootless containers although parts of its /proc are covered.
+"""Lets a job start containers of its own although parts of its /sys and /proc are covered.
 
-The kernel gives a user namespace a new procfs only if some procfs of its mount namespace has nothing on it.
-That one need not be within the job's reach.
+The kernel gives a user namespace a new sysfs or procfs only if its mount namespace has one with nothing on
+it. That one need not be within reach, so we keep a spare where no path leads. A job that had no such
+filesystem before its view, as under a runtime's masks, gets no spare, or it could get past those masks.
 """
 
-import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from vsysfs.base import linux
+from vsysfs.mounts.our_mounts import SPARES_SOURCE, Table, view_of, within
 from vsysfs.mounts.plan import Plan
 from vsysfs.mounts.target import Step, Target, bind_into
 
+#: The spares lie under this folder of /sys, which every machine that can serve a view has.
+_HIDING_PLACE = "fs/fuse/connections"
+#: The folders that the kernel keeps empty for others to be mounted on. A mount there does not count.
+_MOUNT_POINTS = {
+    "sysfs": (
+        *(
+            f"fs/{name}"
+            for name in ("bpf", "cgroup", "fuse/connections", "pstore", "resctrl", "selinux", "smackfs")
+        ),
+        *(f"kernel/{name}" for name in ("config", "debug", "security", "tracing")),
+        *("firmware/efi/efivars", "hypervisor/s390"),
+    ),
+    "proc": ("fs/nfsd", "openprom", "sys/fs/binfmt_misc", "xen"),
+}
 
-def steps(proc: str, names: Collection[str], plan: Plan) -> Iterator[Step]:
-    if plan["spare_proc"] and any(plan["hidden_in_proc"].values()) and ".proc" not in names:
-        yield KeepSpareProc(proc)
+
+def steps(table: Table, sys: str, proc: str | None, plan: Plan) -> Iterator[Step]:
+    place, wanted = f"{sys}/{_HIDING_PLACE}", {}
+    # A runtime masks paths, and makes them read-only, only after its hooks have run.
+    coming = [
+        *plan["mount_points"],
+        *(path.removeprefix("/sys/") for path in plan["read_only"] if path != "/sys"),
+    ]
+    if (plan["served"] or plan["replayed_tops"]) and _was_bare(table, "sysfs", sys, plan["folder"], coming):
+        wanted["sysfs"] = sys
+    if proc and plan["spare_proc"] and any(plan["hidden_in_proc"].values()):
+        # What is mounted on /proc for a replayed host stands for its drivers' own folders.
+        may_have = plan["replayed_tops"] or _was_bare(table, "proc", proc, plan["folder"])
+        wanted |= {"proc": proc} if may_have else {}
+    missing = {kind: path for kind, path in wanted.items() if not table.at(f"{place}/{kind}")}
+    if missing:
+        yield KeepSpares(place, missing, read_only_sysfs="/sys" in plan["read_only"])
 
 
-class KeepSpareProc(NamedTuple):
-    """Binds the bare procfs into a folder that only root may enter."""
+def _was_bare(table: Table, kind: str, point: str, folder: str, coming: Iterable[str] = ()) -> bool:
+    """Return whether the kernel would count the filesystem at a point as having nothing on it, but for us."""
+    base = table.top(point)
+    if base is None or (base.kind, base.root) != (kind, "/"):
+        return False
+    others = [
+        mount.point.removeprefix(f"{point}/")
+        for mount in table.mounts
+        if mount.parent == base.id and view_of(mount) != folder and not table.is_replayed(mount)
+        if mount.source not in ("vsysfs", f"vsysfs:{folder}") or view_of(mount)
+    ]
+    return all(within(path, *_MOUNT_POINTS[kind]) for path in (*others, *coming))
 
-    proc: str
+
+class KeepSpares(NamedTuple):
+    """Mounts a tmpfs with the spares on a folder, and on top of that what the folder showed before.
+
+    It never fails: a job that cannot start containers is better than one that cannot start.
+    """
+
+    place: str
+    originals: dict[str, str]  # by the type of filesystem
+    read_only_sysfs: bool
 
     def apply(self, target: Target) -> None:
-        os.mkdir("/dev/.proc", 0o700)
-        bind_into(target.open("/dev/.proc"), "proc", linux.clone_tree(target.open(self.proc)))
+        with suppress(OSError):
+            spares = {kind: target.uncovered(path) for kind, path in self.originals.items()}
+            if self.read_only_sysfs and "sysfs" in spares:
+                linux.set_mount(spares["sysfs"], read_only=True)
+            lid = linux.clone_tree(target.open(self.place), recursive=True, read_only=self.read_only_sysfs)
+            holder = target.new_tmpfs(source=SPARES_SOURCE)
+            with target.workshop(holder):
+                for kind, spare in spares.items():
+                    bind_into(holder, kind, spare)
+                linux.move_mount(lid, holder)
+                whole = linux.clone_tree(holder, recursive=True)
+            target.put(whole, self.place)

@@ -15,6 +15,9 @@ from vsysfs.base.mountinfo import Mount, read_mounts
 from vsysfs.base.nodes import open_in
 from vsysfs.mounts.our_mounts import Site, Table, within
 
+#: The times of a link or node that we copied, which tell it from one that the job made.
+COPY_TIMES = (0, 0)
+
 
 class Step(Protocol):
     """One change to a mount namespace. It is plain data, so that tests can look at it.
@@ -45,9 +48,11 @@ class Target:
         self._mountpoint, self._home = mountpoint, self._outside if home is None else home
         #: The folder of the view that we work for, once the goal has named it.
         self.folder = ""
+        #: The SELinux label of the job's mounts, likewise.
+        self.label = ""
+        self.table = Table([])
         #: Clones of the host's device nodes by number, for a mounter that cannot go outside any more.
         self.host_nodes: dict[int, int] = {}
-        self.table = Table([])
         self._opened: list[int] = []
         self._bare: dict[Site, int] = {}
         self._on_bench: set[int] = set()
@@ -86,7 +91,15 @@ class Target:
         table = self.table
         linux.unshare(linux.CLONE_NEWNS)
         try:
-            linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
+            # The job's root may be no mount point, so start from the namespace's.
+            with (
+                linux.closing_fd(os.open("/", os.O_PATH)) as root,
+                linux.closing_fd(self._own_namespace()) as copy,
+            ):
+                linux.setns(copy, linux.CLONE_NEWNS)
+                linux.mount("", "/", flags=linux.MS_REC | linux.MS_PRIVATE)
+                os.fchdir(root)
+                os.chroot(".")
             yield
         finally:
             self.table = table
@@ -203,7 +216,8 @@ class Target:
     def new_tmpfs(self, *, read_only: bool = False, source: str = "") -> int:
         """Return a detached, empty tmpfs on which device nodes work. Unless `source` is given, it is ours."""
         options = {"source": source or f"vsysfs:{self.folder}", "mode": "755", "size": "64k"}
-        fd = linux.new_mount("tmpfs", options)
+        # SELinux lets a container list a tmpfs, and open the nodes in it, only if that has its label.
+        fd = linux.new_mount("tmpfs", options | ({"context": self.label} if self.label else {}))
         if read_only:
             linux.set_mount(fd, read_only=True)
         return fd
@@ -248,11 +262,14 @@ class Target:
                     locked.add(point)
 
     def remove(self, path: str) -> None:
-        """Remove a node, which may be a bind mount, from a tmpfs that is the job's alone."""
+        """Remove a name, which may be a bind mount, from a tmpfs that is the job's alone."""
         with suppress(OSError):
             self.unmount(path)
         folder, name = os.path.split(path)
-        os.unlink(name, dir_fd=self.open(folder))
+        try:
+            os.unlink(name, dir_fd=self.open(folder))
+        except IsADirectoryError:
+            os.rmdir(name, dir_fd=self.open(folder))
 
     @contextmanager
     def rebuilt(self, folder: str, without: Collection[str]) -> Iterator[tuple[int, int]]:
@@ -304,6 +321,7 @@ def copy_of(folder: int, name: str) -> int | str:
 def add_copy(folder: int, name: str, copy: int | str) -> None:
     if isinstance(copy, str):
         os.symlink(copy, name, dir_fd=folder)
+        os.utime(name, COPY_TIMES, dir_fd=folder, follow_symlinks=False)
     else:
         bind_into(folder, name, copy)
 

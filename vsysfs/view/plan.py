@@ -1,12 +1,13 @@
 """Turns a view into a `Plan`: all that the mounter must do in the container."""
 
+import os
 import posixpath
 from collections.abc import Collection
 from functools import cached_property
 
-from vsysfs.base.nodes import nvidia_names
 from vsysfs.host.inventory import Gpu
 from vsysfs.host.tree import Host, Tree
+from vsysfs.mounts import host_dev
 from vsysfs.mounts.plan import FolderId, Plan, PlannedNode
 from vsysfs.view.covers import Covers, Setting, choose_covers, is_guarded
 from vsysfs.view.mentions import Mentions, find_mentions
@@ -102,6 +103,7 @@ class Planner:
             served["kernel/debug"] = None
         # What kernel/ holds depends on the running kernel's modules, and a replayed host had others.
         may_lack = [path for path in served if path.startswith("kernel/") or path in made_up]
+        sysfs = view.netns_sysfs or (self._host.sys if self._host.live else None)
         return Plan(
             folder=folder,
             replayed_devices=f"{self._host.folder}/sys/devices" if self._bound else None,
@@ -109,6 +111,8 @@ class Planner:
             served=served,
             bypasses=self._bypasses(view, covers),
             read_only=[],
+            mount_points=sorted(mount_points),
+            sysfs_device=None if sysfs is None else os.fstat(sysfs.fd).st_dev,
             grafts=[path for path in may_lack if view.verdict(f"sys/{path}").entry],
             rdma_nodes=[
                 PlannedNode(name=posixpath.basename(node.path), rdev=node.rdev, mode=node_mode(node))
@@ -117,9 +121,9 @@ class Planner:
             hidden_nodes=sorted(self.managed_nodes - {node.rdev for node in kept}),
             counted_names=[node.path for node in view.scope.counted_nodes],
             nvidia_minors=[gpu.minor for gpu in held if isinstance(gpu, Gpu) and gpu.minor is not None],
-            nvidia_names=[] if own_dev else nvidia_names(),
+            host_dev_version=None if own_dev else host_dev.version(),
             unbind_nodes=False,
-            spare_proc=False,
+            spare_proc=not container,
             imex_major=inventory.imex_major,
             imex_channels=sorted(assignment.imex_channels),
             hidden_in_proc=in_proc,
