@@ -104,7 +104,7 @@ def test_restart_swaps_in_new_code_and_a_broken_upgrade_costs_nothing(node):
     daemon = node.serve(env={"PYTHONPATH": str(installed)})
     reader = node.read_in(node.start(0), 0)
     first = daemon.status()["pid"]
-    module = installed / "vsysfs/daemon/worker/requests.py"
+    module = installed / "vsysfs/frontends/control.py"
     code = module.read_text()
 
     for broken in (installed / "pydantic.py", module):  # a worker that readers wait for loads the first late

@@ -19,15 +19,17 @@ from tests.daemon.test_lifecycle import LATE, POLICY, Rig
 from tests.support.wait import wait_for
 from vsysfs.base.channel import close_all
 from vsysfs.base.errors import Exhausted, Failure
-from vsysfs.base.progress import is_stopped
-from vsysfs.base.protocol import Drop, Keep
-from vsysfs.base.state_file import StateFiles
-from vsysfs.daemon.worker.faults import INCIDENT_SECONDS, RETRY_SECONDS, Faults
-from vsysfs.daemon.worker.follower import SCAN_SECONDS
-from vsysfs.daemon.worker.kept_files import KeptFiles
-from vsysfs.daemon.worker.links import KeeperLink
-from vsysfs.daemon.worker.policies import READ_SECONDS, Policies
-from vsysfs.daemon.worker.refusing_views import RefusingViews
+from vsysfs.base.memory_files import StateFiles
+from vsysfs.base.progress import STOPPED_SECONDS, descendants, is_stopped
+from vsysfs.base.protocol import Drop, Keep, MountJob
+from vsysfs.daemon import keeper_link as links
+from vsysfs.daemon.follower import SCAN_SECONDS
+from vsysfs.daemon.keeper_link import KeeperLink, MounterGone, MounterLink, mounters_answer
+from vsysfs.daemon.kept_files import KeptFiles
+from vsysfs.daemon.policies import READ_SECONDS, Policies
+from vsysfs.daemon.problems import INCIDENT_SECONDS, RETRY_SECONDS, Faults
+from vsysfs.daemon.refusing_views import RefusingViews
+from vsysfs.fs import invalidate
 from vsysfs.host.tree import Tree
 from vsysfs.oci.container import Container
 from vsysfs.policy.assignment import Assignment
@@ -200,6 +202,56 @@ async def test_a_worker_writes_nothing_into_a_folder_that_another_daemon_has_tak
 
 
 # Helpers
+
+
+async def test_a_mounter_that_takes_no_job_is_killed_and_its_jobs_end(mock_clock):
+    mounter, others = MounterLink("/nonexistent", None), set(descendants(os.getpid()))
+    mounter.start()
+    [pid] = set(descendants(os.getpid())) - others
+    stop(pid)
+    with mounter.job(MountJob(1, "/", True, None), 2) as job:
+        for _ in range(STOPPED_SECONDS + 1):
+            assert not mounter.end_if_stuck()
+            mock_clock.jump(1)
+        assert mounter.end_if_stuck()
+        with pytest.raises(MounterGone):
+            await mounters_answer(job)
+
+
+async def test_a_container_gets_a_second_mounter_if_the_first_dies(rig, monkeypatch):
+    answers = []
+
+    async def first_one_dies(job):
+        answers.append(job)
+        if len(answers) == 1:
+            raise MounterGone("the mounter did not finish")
+        return await links.mounters_answer(job)
+
+    monkeypatch.setattr("vsysfs.daemon.views.mounters_answer", first_one_dies)
+    assert await rig.lifecycle.attach(rig.request())
+    assert len(rig.mounter.jobs) == 2
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # a notifier that is killed is left behind
+async def test_what_a_stopped_notifier_did_not_send_goes_with_the_next(nursery, mock_clock, monkeypatch):
+    kernel, connection = Channel.pair()
+    with kernel, connection:
+        invalidator, others = invalidate.Invalidator(connection.fileno()), set(descendants(os.getpid()))
+        with monkeypatch.context() as patch:  # a real one might finish before it is stopped
+            patch.setattr(invalidate, "bare_python", lambda _: ["sleep", "300"])
+            nursery.start_soon(invalidator.notify, [(5, "mlx5_0")])
+            while not (found := set(descendants(os.getpid())) - others):
+                await trio.lowlevel.checkpoint()
+        stop(found.pop())
+        await tick(mock_clock, STOPPED_SECONDS)
+        assert invalidator.error is None
+        await tick(mock_clock, 1)
+        assert str(invalidator.error) == "the notifier did not finish"
+
+        await invalidator.notify([(5, "mlx5_1")])
+        assert invalidator.error is None
+        sent = b"".join(invalidate.invalidation(5, name) for name in (b"mlx5_0", b"mlx5_1"))
+        assert kernel.socket.recv(4096) == sent
 
 
 async def test_a_scan_that_blocks_holds_its_callers_up_only_so_long(rig, mock_clock, monkeypatch):

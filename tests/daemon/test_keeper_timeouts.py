@@ -18,9 +18,10 @@ from vsysfs.base.channel import Channel
 from vsysfs.base.errors import Failure
 from vsysfs.base.progress import STOPPED_SECONDS, is_runnable, is_stopped
 from vsysfs.base.protocol import Drop, Keep, Op
-from vsysfs.daemon.keeper import process, userns
-from vsysfs.daemon.keeper.successor import TAKE_OVER_SECONDS
-from vsysfs.daemon.settings import Settings
+from vsysfs.keeper import main as process
+from vsysfs.keeper.hand_over import TAKE_OVER_SECONDS
+from vsysfs.keeper.settings import Settings
+from vsysfs.launch import userns
 
 
 class PlayedWorker:

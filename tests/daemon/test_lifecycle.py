@@ -16,18 +16,19 @@ from trio.testing import wait_all_tasks_blocked
 
 from vsysfs.base.channel import Channel, close_all
 from vsysfs.base.errors import Failure
+from vsysfs.base.memory_files import StateFiles
 from vsysfs.base.pidfd import pidfd_open
-from vsysfs.base.protocol import Keep, decode
-from vsysfs.base.state_file import StateFiles
-from vsysfs.daemon.state import Phase, Records
-from vsysfs.daemon.worker.decider import STALL_SECONDS, Decider, Refused
-from vsysfs.daemon.worker.faults import Faults
-from vsysfs.daemon.worker.follower import Follower
-from vsysfs.daemon.worker.lifecycle import Lifecycle
-from vsysfs.daemon.worker.machine import Machine
-from vsysfs.daemon.worker.policies import Policies
-from vsysfs.daemon.worker.status import WorkerStatus
-from vsysfs.daemon.worker.views import FrontEnd, ViewRequest, Views
+from vsysfs.base.protocol import JOB_SECONDS, Keep, decode
+from vsysfs.daemon.admission import Lifecycle
+from vsysfs.daemon.decider import STALL_SECONDS, Decider, Refused
+from vsysfs.daemon.follower import Follower
+from vsysfs.daemon.keeper_link import MounterGone
+from vsysfs.daemon.machine import Machine
+from vsysfs.daemon.policies import Policies
+from vsysfs.daemon.problems import Faults
+from vsysfs.daemon.records import Phase, Records
+from vsysfs.daemon.status import WorkerStatus
+from vsysfs.daemon.views import FrontEnd, ViewRequest, Views
 from vsysfs.fs.operations import Filesystem
 from vsysfs.host.files import open_host
 from vsysfs.oci.container import Container
@@ -241,8 +242,9 @@ async def test_a_new_worker_goes_on_from_the_saved_phase(rig, changes, before, a
     assert (rig.saved(), rig.status.problems()) == ({"a": after}, problems)
 
 
-async def test_a_device_event_during_a_first_mount_does_not_make_it_late(rig, monkeypatch):
-    monkeypatch.setattr("vsysfs.daemon.worker.lifecycle.namespace", lambda *_: "its own")
+@pytest.mark.parametrize("mounter_dies", [False, True])
+async def test_a_device_event_during_a_first_mount_does_not_make_it_late(rig, monkeypatch, mounter_dies):
+    monkeypatch.setattr("vsysfs.daemon.admission.namespace", lambda *_: "its own")
     rig.mounter.stuck = True
     async with trio.open_nursery() as nursery:
         nursery.start_soon(rig.lifecycle.attach, rig.request(front_end=FrontEnd.NRI, rootfs="/"))

@@ -13,8 +13,8 @@ from tests.daemon.node import frozen
 from tests.support.mounted import processes
 from tests.support.sandbox import VSYSFS
 from tests.support.wait import wait_for
-from vsysfs.daemon.state import Records
-from vsysfs.daemon.worker.policies import Policies
+from vsysfs.daemon.policies import Policies
+from vsysfs.daemon.records import Records
 from vsysfs.fs.inodes import InodeTable
 
 

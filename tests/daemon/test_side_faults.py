@@ -8,24 +8,25 @@ import sys
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
+from vsysfs.daemon.keeper import process as keeper_process
 
 from tests.daemon import test_keeper_timeouts
 from tests.daemon.test_lifecycle import Rig
-from vsysfs.base import state_file
+from vsysfs.base import memory_files as state_file
 from vsysfs.base.errors import Failure
+from vsysfs.base.processes import start_time
 from vsysfs.daemon import folder as runtime_folder
-from vsysfs.daemon.keeper import process as keeper_process
+from vsysfs.daemon import views
+from vsysfs.daemon.keeper_link import KeeperLink
+from vsysfs.daemon.kept_files import KeptFiles
+from vsysfs.daemon.policies import Policies
 from vsysfs.daemon.roster import Entry, Roster
-from vsysfs.daemon.worker import slurm, views
-from vsysfs.daemon.worker.kept_files import KeptFiles
-from vsysfs.daemon.worker.links import KeeperLink
-from vsysfs.daemon.worker.nri.events import ContainerEvents
-from vsysfs.daemon.worker.nri.messages import decode, encode
-from vsysfs.daemon.worker.nri.skipped import SkippedContainers
-from vsysfs.daemon.worker.policies import Policies
-from vsysfs.daemon.worker.processes import start_time
-from vsysfs.daemon.worker.requests import Control
-from vsysfs.daemon.worker.views import FrontEnd
+from vsysfs.daemon.views import FrontEnd
+from vsysfs.frontends import slurm
+from vsysfs.frontends.control import Control
+from vsysfs.frontends.nri.events import ContainerEvents
+from vsysfs.frontends.nri.messages import decode, encode
+from vsysfs.frontends.nri.skipped import SkippedContainers
 from vsysfs.policy.assignment import Assignment
 from vsysfs.policy.selection.slurm_step import Report, task_variables
 
@@ -172,7 +173,7 @@ async def test_an_audit_stops_no_pod_whatever_fails_and_gives_it_no_view_later(r
     rig.start_worker({})
     pid = rig.request().pid
     if fault == "no descriptor":
-        monkeypatch.setattr("vsysfs.daemon.worker.nri.events.pidfd_open", raising(os_error(errno.EMFILE)))
+        monkeypatch.setattr("vsysfs.frontends.nri.events.pidfd_open", raising(os_error(errno.EMFILE)))
     elif fault == "a bug":
         monkeypatch.setattr("vsysfs.oci.spec.container_from_config", raising(KeyError("bug")))
     skipped = SkippedContainers(str(rig.folder))

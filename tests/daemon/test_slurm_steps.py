@@ -5,9 +5,8 @@ import threading
 import trio
 import trio.testing
 
-from vsysfs.daemon.worker import podman_pause
-from vsysfs.daemon.worker.slurm import _read_reports
-from vsysfs.daemon.worker.slurm_controller import Controller, Installation
+from vsysfs.daemon import podman_pause
+from vsysfs.frontends.slurm import _read_reports
 
 
 def test_only_a_task_names_the_node_of_which_slurm_is_asked(tmp_path):

@@ -16,7 +16,7 @@ from vsysfs.base.control import REQUEST_LIMIT
 from vsysfs.base.errors import Failure
 from vsysfs.base.linux import closing_fd, memfd_create
 from vsysfs.base.mountinfo import read_mounts
-from vsysfs.daemon.worker.nri import messages, translate, ttrpc
+from vsysfs.frontends.nri import messages, translate, ttrpc
 from vsysfs.fs.inodes import NUMBER_BITS, InodeTable
 from vsysfs.oci import hook, spec
 from vsysfs.oci.config_file import read_config

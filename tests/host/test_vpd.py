@@ -11,7 +11,7 @@ import trio
 from tests.support.sandbox import VSYSFS
 from tests.support.wait import wait_for
 from vsysfs.base.errors import BadInput
-from vsysfs.daemon.worker.machine import Machine
+from vsysfs.daemon.machine import Machine
 from vsysfs.host.files import open_host
 from vsysfs.host.inventory import Role
 from vsysfs.host.scan import scan

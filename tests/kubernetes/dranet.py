@@ -11,8 +11,8 @@ from pathlib import Path
 
 import trio
 
-from vsysfs.daemon.worker.nri import ttrpc
-from vsysfs.daemon.worker.nri.messages import CREATE_CONTAINER, decode, encode
+from vsysfs.frontends.nri import ttrpc
+from vsysfs.frontends.nri.messages import CREATE_CONTAINER, decode, encode
 
 CLAIM = "test/rdma-claim"
 PROGRAM = __file__

@@ -19,7 +19,7 @@ from tests.support.daemon import Daemon
 from tests.support.oci import Runtime
 from tests.support.sandbox import Sandbox
 from tests.support.wait import wait_for
-from vsysfs.daemon.worker.nri.messages import STATE_RUNNING, decode, encode
+from vsysfs.frontends.nri.messages import STATE_RUNNING, decode, encode
 
 POD = {"id": "p", "name": "pod", "namespace": "default"}
 

@@ -8,8 +8,8 @@ import pytest
 from tests.support.guests import paired
 from tests.support.needs import topologies_dir
 from tests.support.policies import one_view, parse
-from vsysfs.base.compatible import from_json, to_json
 from vsysfs.base.errors import BadInput
+from vsysfs.base.typed_json import from_json, to_json
 from vsysfs.host.load import loaded_host
 from vsysfs.host.scan import scan
 from vsysfs.host.sim import description as d

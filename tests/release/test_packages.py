@@ -29,7 +29,7 @@ NEXT_RELEASE = """
 import sys, formats
 from pathlib import Path
 root, output, version = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
-with open(root / "opt/vsysfs/lib/packages/vsysfs/daemon/worker/process.py", "a") as file:
+with open(root / "opt/vsysfs/lib/packages/vsysfs/launch/worker.py", "a") as file:
     print("open('/run/next-release', 'w').close()", file=file)
 for write in (formats.write_deb, formats.write_rpm):
     write(formats.Release(root, version, revision=2, compression=1), output)

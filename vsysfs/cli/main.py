@@ -22,7 +22,7 @@ def _fill_closed_streams() -> None:
 def _head_start() -> AbstractContextManager[tuple[int, int]]:
     """Start the worker of `run` before typer and pydantic load, which takes as long as the worker's start."""
     gc.disable()  # collecting takes a tenth of the time to load our code, and this process ends in an `exec`
-    from vsysfs.daemon.keeper.early_worker import early_worker
+    from vsysfs.launch.early_worker import early_worker
 
     return early_worker()
 

@@ -21,18 +21,15 @@ from vsysfs.base.errors import Failure, describe
 from vsysfs.base.linux import closing_fd
 from vsysfs.base.mountinfo import read_mounts
 from vsysfs.base.nodes import NodeFile
-from vsysfs.base.pidfd import pidfd_open
+from vsysfs.base.processes import find_process, root_of
 from vsysfs.base.protocol import Detached, Op, Release, Typed
 from vsysfs.base.text import say
-from vsysfs.daemon import folder
-from vsysfs.daemon.mounter_link import Mounter
 from vsysfs.daemon.naming import find_named
+from vsysfs.daemon.records import Record, Records
 from vsysfs.daemon.roster import Entry, Roster
-from vsysfs.daemon.state import Record, Records
-from vsysfs.daemon.worker.nri.skipped import SkippedContainers
-from vsysfs.daemon.worker.processes import find_process, root_of
-from vsysfs.mounts.our_mounts import shows_view
-from vsysfs.mounts.plan import Detach, Place
+from vsysfs.frontends.nri.skipped import SkippedContainers
+from vsysfs.keeper import folder
+from vsysfs.mounts.detach import Before, Daemon, detach, detach_inner_namespaces
 from vsysfs.oci import spec
 from vsysfs.oci.container import Container
 from vsysfs.oci.node_files import nodes_in_bundle

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from vsysfs.base.compatible import to_json
 from vsysfs.base.errors import Failure
-from vsysfs.base.state_file import StateFiles
-from vsysfs.daemon.state import read_saved, write_saved
-from vsysfs.daemon.worker.processes import start_time
+from vsysfs.base.memory_files import StateFiles
+from vsysfs.base.processes import start_time
+from vsysfs.base.typed_json import to_json
+from vsysfs.daemon.records import read_saved, write_saved
 from vsysfs.oci.container import Container
 from vsysfs.policy.assignment import Assignment
 

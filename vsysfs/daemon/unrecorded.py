@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
 from vsysfs.base.mountinfo import FUSE_TYPE, read_mounts
+from vsysfs.base.processes import mount_namespace
 from vsysfs.base.text import say
-from vsysfs.daemon.state import USUAL_MASKS, Record
-from vsysfs.daemon.worker.processes import mount_namespace
-from vsysfs.daemon.worker.stranded import find_stranded
-from vsysfs.mounts.dev import LINKED_NODES
+from vsysfs.daemon.records import USUAL_MASKS, Record
+from vsysfs.daemon.stranded import find_stranded
+from vsysfs.mounts.unbind import LINKED_NODES
 from vsysfs.policy.assignment import Assignment
 
 _SEARCH_SECONDS = 10

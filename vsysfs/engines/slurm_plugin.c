@@ -1,5 +1,5 @@
 /* The SPANK plugin that gives each Slurm step a view. It makes the step's mount namespace and asks the
- * daemon, which decides everything: see daemon/worker/slurm.py, which also describes the two files below.
+ * daemon, which decides everything: see frontends/slurm.py, which also describes the two files below.
  *
  * slurmstepd forks a "holder" that lives as long as the step, and is the view's process. The tasks join its
  * namespace while they are root. Slurm fixes a task's device cgroup and variables only after that, so each

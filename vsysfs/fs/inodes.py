@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from vsysfs.base.state_file import StateFiles
+from vsysfs.base.memory_files import StateFiles
 from vsysfs.view.verdict import Entry
 
 _MAGIC = b"vsysfs inodes 1\n"

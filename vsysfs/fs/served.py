@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import trio
 
-from vsysfs.base.state_file import StateFiles
+from vsysfs.base.memory_files import StateFiles
 from vsysfs.fs.inodes import NUMBER_BITS, Inode, InodeTable
 from vsysfs.fs.netns import ReaderNetworks
 from vsysfs.fs.offload import Offloader

@@ -30,8 +30,8 @@ def mount(
     runtime_dir: RuntimeDirOption = None,
 ) -> None:
     """Serve one view at DIR/sys and DIR/dev/infiniband, until Ctrl-C or SIGTERM."""
-    from vsysfs.daemon.one_view import start_one_view
-    from vsysfs.daemon.settings import Settings
+    from vsysfs.keeper.settings import Settings
+    from vsysfs.launch.one_view import start_one_view
     from vsysfs.report.survey import simulator_hint
 
     settings = Settings("mount", str(runtime_dir or ""), mountpoint=str(directory))
@@ -48,8 +48,8 @@ def run(
     runtime_dir: RuntimeDirOption = None,
 ) -> None:
     """Run a command with a view as its /sys and /dev/infiniband. Needs no engine and no root."""
-    from vsysfs.daemon.one_view import start_one_view
-    from vsysfs.daemon.settings import Settings
+    from vsysfs.keeper.settings import Settings
+    from vsysfs.launch.one_view import start_one_view
     from vsysfs.report.survey import simulator_hint
 
     settings = Settings("run", str(runtime_dir or ""), early_worker=context.obj)  # from `main`
@@ -90,10 +90,10 @@ def serve(
     ] = OnStop.KEEP,
 ) -> None:
     """The node daemon: a view for each container, with the devices that its runtime granted."""
-    from vsysfs.daemon import folder
-    from vsysfs.daemon.keeper import launch
-    from vsysfs.daemon.settings import Settings
     from vsysfs.host.load import prepare_host
+    from vsysfs.keeper import folder
+    from vsysfs.keeper.settings import Settings
+    from vsysfs.launch import start as launch
     from vsysfs.policy.file.load import load_policy
 
     check_metrics_address(metrics)

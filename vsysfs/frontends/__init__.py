@@ -1,0 +1,1 @@
+"""The ways in which containers and jobs reach the daemon: the control socket, NRI and Slurm."""
