@@ -19,7 +19,10 @@ ORDER = [
     "view",
     "twin",
     "fs",
+    "keeper",
     "daemon",
+    "frontends",
+    "launch",
     "engines",
     "report",
     "cli",
@@ -58,7 +61,7 @@ def test_reports_leave_printing_to_the_commands():
     assert imported_by("report").isdisjoint({"rich", "typer"})
 
 
-@pytest.mark.parametrize("module", ["daemon.keeper.process", "mounts.mounter"])
+@pytest.mark.parametrize("module", ["keeper.main", "launch.command", "mounts.mounter"])
 def test_the_small_processes_load_without_any_library(module):
     code = f"import sys; sys.path.append({str(PACKAGE.parent)!r}); import vsysfs.{module}"
     assert subprocess.run([sys.executable, "-I", "-S", "-c", code]).returncode == 0

@@ -21,17 +21,11 @@ def test_a_container_that_dies_is_collected(sandbox, engine, serve):
     wait_for(lambda: set(daemon.views()) == {living.id}, "the view to be collected")
 
 
-def test_the_poststop_hook_releases_the_view_of_its_own_bundle(sandbox, engine, serve):
+def test_a_poststop_hook_succeeds_and_takes_no_view_from_a_container_that_runs(sandbox, engine, serve):
     daemon, container = serve(), engine.start()
     [hook] = vsysfs_hooks(stages=["poststop"])["poststop"]
-    [record] = sandbox.path("/run/vsysfs/views").glob("*.json")
-
-    for bundle, views in (
-        ("/another", {container.id}),
-        (json.loads(record.read_text())["content"]["bundle"], set()),
-    ):
-        sandbox.run(hook["args"], input=json.dumps({"id": container.id, "bundle": bundle}))
-        assert set(daemon.views()) == views
+    sandbox.run(hook["args"], input=json.dumps({"id": container.id, "bundle": "/bundle"}))
+    assert set(daemon.views()) == {container.id}
 
 
 def test_a_start_that_fails_after_the_hook_leaves_no_view(engine, serve):
@@ -84,7 +78,7 @@ def test_200_containers_leave_nothing(sandbox, engine, serve, devices):
     held, memory = held_by(sandbox, status), memory_of(sandbox, status)
     churn(range(40, 200))
 
-    # The first count may have caught a notifier or a health probe, which are soon gone.
+    # The first count may have caught a fork of the mounter or a health probe, which are soon gone.
     wait_for(
         lambda: held_by(sandbox, status) <= held, lambda: f"the end of {held_by(sandbox, status) - held}"
     )

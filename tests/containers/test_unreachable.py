@@ -1,6 +1,7 @@
 """With no daemon to ask, a job with devices does not start unfiltered, and the node can still be repaired."""
 
 import concurrent.futures
+import os
 import signal
 
 import pytest
@@ -31,6 +32,14 @@ def test_only_containers_with_managed_devices_fail(kind, make_engine, devices):
         container = engine.start(**spec)
         assert not has_view(container)
         container.remove()
+
+
+@pytest.mark.parametrize(("node", "major"), [("/dev/dri/renderD128", 226), ("/dev/accel/accel0", 261)])
+def test_a_gpu_that_has_only_a_drm_or_accel_node_counts(sandbox, make_engine, node, major):
+    engine = make_engine(hooks_for(RUNC))
+    sandbox.make_node(node, os.makedev(major, 128))
+    with pytest.raises(StartFailed, match="no daemon answers"):
+        engine.start(devices=[node])
 
 
 @on(RUNC, PODMAN)

@@ -8,7 +8,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 
-from tests.daemon.node import finish_reader, frozen
+from tests.daemon.node import Inner, as_root_in, finish_reader, frozen
 from tests.support.mounted import processes
 from tests.support.wait import wait_for
 from vsysfs.base.channel import readable
@@ -50,9 +50,9 @@ for line in sys.stdin:
 
 
 class Chaos:
-    def __init__(self, node, installed, sources, rng):
+    def __init__(self, node, installed, source, rng):
         self.node, self.sandbox, self.rng = node, node.sandbox, rng
-        self.installed, self.sources = installed, sources
+        self.installed, self.source = installed, source
         self.topology, self.policy = self.sandbox.folder / "topology.xml", self.sandbox.folder / "policy.yaml"
         self.topology.write_text(TOPOLOGY)
         self.view_name = "first"
@@ -68,8 +68,9 @@ class Chaos:
         )
         self._options = ["--policy", self.policy, "--metrics", "9479"]
         self.daemon = self._serve()
-        #: By rail. The first stays throughout, and has a reader.
+        #: By rail. The first stays throughout, and has a reader and a container inside it.
         self.containers = {0: node.start(0)}
+        self._inner = Inner(self.containers[0], "locked")
         self._reader = node.read_in(self.containers[0], 0, upgraded=True)
         self.rounds = self.started = 0
         self.recover()
@@ -95,15 +96,9 @@ class Chaos:
         assert any(text in message for message in self.ask("doctor"))
         assert wait_for(lambda: self.ask("problems_metric"), "the metric to count it") >= 1
 
-    def shows_mended(self, text, since):
-        """Likewise for a fault that the daemon has mended. One of an earlier round does not count."""
-
-        def is_noted():
-            with suppress(FileNotFoundError):
-                saved = json.loads(self.sandbox.path(f"{FOLDER}/problems.json").read_text())["content"]
-                return any(text in incident and when > since for incident, when in saved["incidents"].items())
-
-        wait_for(is_noted, f"the daemon to note {text!r}", 60)
+    def shows_mended(self, text):
+        """Likewise for a fault that the daemon has mended."""
+        wait_for(lambda: any(text in problem for problem in self.ask("status")["problems"]), repr(text), 60)
         self.recover()
         self.shows(text, healthy=True)
 
@@ -122,6 +117,7 @@ class Chaos:
             adapters = self.sandbox.path(f"/proc/{container.pid}/root/sys/class/infiniband")
             assert os.listdir(adapters) == [f"mlx5_{rail}"]
             assert (adapters / f"mlx5_{rail}/ports/1/state").read_text() == "4: ACTIVE\n"
+        assert self._inner.adapters() == "mlx5_0"
         return time.monotonic() - start
 
     def check_reader(self):
@@ -141,7 +137,7 @@ class Chaos:
         self.sandbox.sh(f"kill -{int(number)} {' '.join(map(str, pids))} || true")  # one may just have ended
 
     def kill_worker(self):
-        self.signal(self.helpers("vsysfs.daemon.worker"), signal.SIGKILL)
+        self.signal(self.helpers("vsysfs.launch.worker"), signal.SIGKILL)
 
     def kill_mounter(self):
         self.signal(self.helpers("vsysfs.mounts.mounter"), signal.SIGKILL)
@@ -170,11 +166,12 @@ class Chaos:
     def restart(self):
         self.daemon.cli("restart")
 
-    def roll_back_and_upgrade(self):
-        for version in ("release", "today"):
-            self.installed.install(self.sources[version])
-            self.restart()
-            self.start_container()
+    def upgrade(self):
+        """Install other code. The daemon takes it up when it is told to, or when its worker dies."""
+        self.installed.install(self.source)
+        (self.installed.package / f"new{self.rng.getrandbits(32)}.py").touch()
+        self.rng.choice([self.restart, self.kill_worker])()
+        self.start_container()
 
     def take_over(self):
         old, self.daemon = self.daemon, self._serve("--take-over")
@@ -182,8 +179,14 @@ class Chaos:
         assert old.stop() == 0
 
     def kill_everything(self):
+        self._replace_daemon(lambda: self.node.kill_everything(self.daemon))
+
+    def stop_and_start(self):
+        self._replace_daemon(self.daemon.stop)
+
+    def _replace_daemon(self, end):
         self.finish()  # its open files will be dead
-        self.node.kill_everything(self.daemon)
+        end()
         assert not self.ask("status")["healthy"]
         self.daemon = self._serve()
         self.recover()
@@ -201,6 +204,13 @@ class Chaos:
         yield
         self.signal([pid], signal.SIGCONT)
 
+    def unmount_a_cover(self):
+        self.start_container()
+        rail = max(self.containers)  # not the reader's
+        self.recover()
+        self.sandbox.run([*as_root_in(self.containers[rail]), "umount", "-l", "/sys/class/infiniband"])
+        self.shows_mended(f"{self.containers[rail].id}: its view was unmounted")
+
     def delete_topology(self):
         self.topology.unlink()
         self.kill_worker()
@@ -208,13 +218,12 @@ class Chaos:
         self.topology.write_text(TOPOLOGY)
 
     def delete_folder(self):
-        since = time.monotonic()
         with self.stopped(self.status["keeper_pid"]), self.stopped(self.status["pid"]):
             self.sandbox.sh(f"rm -r {FOLDER}/*")  # with no time for anyone to save a thing
             assert not self.ask("status")["healthy"]
             if self.rng.random() < 0.7:
                 self.kill_worker()
-        self.shows_mended("was deleted", since)
+        self.shows_mended("was deleted")
         self.start_under_the_policy()
 
     def fill_folder(self):
@@ -281,36 +290,42 @@ class Chaos:
 
     def stop_mounter(self):
         self.start_container()  # so that there is one
-        since = time.monotonic()
         self.signal(self.helpers("vsysfs.mounts.mounter"), signal.SIGSTOP)
         self.start_container()
         self.something_else()
-        self.shows_mended("helper process", since)
+        self.shows_mended("the mounter was stopped")
 
     def freeze_mounter(self):
         self.start_container()
-        since = time.monotonic()
         with frozen(self.sandbox, min(self.helpers("vsysfs.mounts.mounter"))):
             self.start_container()
-        self.shows_mended("the mounter took no job", since)
+        self.shows_mended("the mounter took no job")
 
     def stop_successor(self):
-        since, worker = time.monotonic(), self.sandbox.path(f"/proc/{self.status['pid']}/cmdline")
+        worker = self.sandbox.path(f"/proc/{self.status['pid']}/cmdline")
         argv = [self.installed.vsysfs, "serve", "--host", self.node.host, *self._options, "--take-over"]
         successor = self.sandbox.popen(argv, stderr=subprocess.DEVNULL)
-        deadline = since + 60
+        deadline = time.monotonic() + 60
         while worker.exists() and time.monotonic() < deadline:  # wait_for might look too late
             time.sleep(0.005)
         successor.send_signal(signal.SIGSTOP)
         assert not self.ask("status")["healthy"] or successor.poll()
         assert successor.wait(60) == -signal.SIGKILL
-        self.shows_mended("got stuck as it took over", since)
+        self.shows_mended("got stuck as it took over")
 
 
 #: The slow ones wait out a deadline, and have quick tests of their own.
 QUICK = (
-    *("kill_worker", "kill_mounter", "start_container", "reload", "restart", "roll_back_and_upgrade"),
-    *("take_over", "kill_everything", "delete_topology", "delete_folder", "fill_folder", "lack_descriptors"),
+    *("kill_worker", "kill_mounter", "start_container", "reload", "restart", "upgrade", "unmount_a_cover"),
+    *(
+        "take_over",
+        "kill_everything",
+        "stop_and_start",
+        "delete_topology",
+        "delete_folder",
+        "fill_folder",
+        "lack_descriptors",
+    ),
     *("name_a_missing_device", "restart_with_a_stuck_read", "stop_mounter", "stop_keeper"),
 )
 SLOW = ("stop_worker", "stop_successor", "block_the_policy", "freeze_mounter")

@@ -53,7 +53,7 @@ def finish_reader(reader):
 
 
 def workers(sandbox):
-    return {pid for pid, words in processes(sandbox).items() if "vsysfs.daemon.worker" in words}
+    return {pid for pid, words in processes(sandbox).items() if "vsysfs.launch.worker" in words}
 
 
 @contextmanager
@@ -88,6 +88,39 @@ def _has_run(sandbox, pid):
         return sum(os.readlink(fd).endswith("/fuse") for fd in sandbox.path(f"/proc/{pid}/fd").iterdir()) >= 3
     except FileNotFoundError:
         return False
+
+
+def as_root_in(container):
+    """What goes before a command to run it in a container's mount namespace, and in none of its others."""
+    return ["nsenter", f"--target={container.pid}", "--mount", "env", "PATH=/bin"]
+
+
+class Inner:
+    """A shell in a mount namespace that was made from a container's, as enroot and Apptainer make theirs.
+
+    With "locked" it has a user namespace too, and with "elsewhere" its only /sys is at /tmp.
+    """
+
+    def __init__(self, container, kind="copy"):
+        self._sys = "/tmp" if kind == "elsewhere" else "/sys"
+        unshare = ["unshare", "-m", *(["-U"] if kind == "locked" else []), "sh"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._shell = container.engine.sandbox.popen([*as_root_in(container), *unshare], **pipes)
+        move = "mount -o rbind /sys /tmp && umount -l /sys" if kind == "elsewhere" else "true"
+        assert self.sh(f"{move} && echo ready") == "ready"
+        for name in ("uid_map", "gid_map") if kind == "locked" else ():
+            Path(f"/proc/{self._shell.pid}/{name}").write_text("0 0 1")
+
+    def sh(self, script):
+        """The output of a script, with its errors, as one line."""
+        print(f"echo $({{ {script}; }} 2>&1)", file=self._shell.stdin, flush=True)
+        return self._shell.stdout.readline().strip()
+
+    def adapters(self):
+        return self.sh(f"ls {self._sys}/class/infiniband")
+
+    def end(self):
+        self._shell.communicate("")
 
 
 class Node:
@@ -142,9 +175,9 @@ class Node:
         def ours():
             return [pid for pid, words in processes(self.sandbox).items() if "from vsysfs." in words]
 
-        self.sandbox.kill_together(*sorted(ours()), *workers(self.sandbox))
+        self.sandbox.kill_together(*sorted(ours()))
         daemon.process.wait(30)
-        wait_for(lambda: not ours() and not workers(self.sandbox), "the daemon's processes to end")
+        wait_for(lambda: not ours(), "the daemon's processes to end")
 
     def python(self, code, *args, **options):
         """Runs a program beside the daemon, where it may use the sockets."""

@@ -13,7 +13,7 @@ import pytest
 
 from tests.daemon.chaos import QUICK, RECOVERY_SECONDS, SLOW, Chaos
 from tests.daemon.node import Node, need_resend
-from tests.upgrade.installation import Installation, checkout_source, release_source
+from tests.upgrade.installation import Installation, checkout_source
 
 SEED = int(os.environ.get("VSYSFS_CHAOS_SEED", "1"))
 LONG_RUN = int(os.environ.get("VSYSFS_CHAOS_FAULTS", "1000"))
@@ -22,13 +22,10 @@ LONG_RUN = int(os.environ.get("VSYSFS_CHAOS_FAULTS", "1000"))
 @pytest.fixture
 def chaos(sandbox, h100, h100_inventory, tmp_path, tmp_path_factory):
     need_resend()
-    sources = {
-        "release": release_source(tmp_path_factory.mktemp("release")),
-        "today": checkout_source(tmp_path_factory.mktemp("today")),
-    }
+    source = checkout_source(tmp_path_factory.mktemp("today"))
     subprocess.run(["cp", "--archive", "--link", h100, tmp_path / "host"], check=True)
     with Node(sandbox, tmp_path / "host", h100_inventory) as node:
-        yield Chaos(node, Installation(tmp_path / "venv", sources["today"]), sources, random.Random(SEED))
+        yield Chaos(node, Installation(tmp_path / "venv", source), source, random.Random(SEED))
 
 
 def deal(chaos, deck, count):

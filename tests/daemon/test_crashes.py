@@ -8,13 +8,14 @@ import signal
 import threading
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import vsysfs
 from tests.daemon.node import finish_reader, kill_workers, need_resend, start_reader, workers
 from tests.support.containers import vsysfs_hooks
-from tests.support.mounted import Mounted, run_argv
+from tests.support.mounted import Mounted, processes, run_argv
 from tests.support.sandbox import VSYSFS
 from tests.support.wait import wait_for
 
@@ -98,26 +99,65 @@ def test_mount_and_run_survive_too(sandbox, h100, command):
     assert finish_reader(reader) > 1
 
 
-def test_restart_swaps_in_new_code_and_a_broken_upgrade_costs_nothing(node):
-    installed = node.sandbox.folder / "site"
-    shutil.copytree(Path(vsysfs.__file__).parent, installed / "vsysfs")
-    daemon = node.serve(env={"PYTHONPATH": str(installed)})
-    reader = node.read_in(node.start(0), 0)
-    first = daemon.status()["pid"]
-    module = installed / "vsysfs/frontends/control.py"
-    code = module.read_text()
+@pytest.fixture
+def package(node):
+    """A copy of vsysfs that the test may change, and that a daemon with its `env` runs."""
+    site = node.sandbox.folder / "site"
+    shutil.copytree(Path(vsysfs.__file__).parent, site / "vsysfs")
 
-    for broken in (installed / "pydantic.py", module):  # a worker that readers wait for loads the first late
+    def upgrade(*modules):
+        for module in modules:
+            with (site / "vsysfs" / module).open("a") as file:
+                print(
+                    f"open('/run/loaded', 'a').write('{module} %d\\n' % __import__('os').getpid())", file=file
+                )
+
+    return SimpleNamespace(site=site, env={"PYTHONPATH": str(site)}, upgrade=upgrade)
+
+
+def runs_new_code(node, daemon):
+    status, loaded = daemon.status(), node.sandbox.sh("cat /run/loaded").splitlines()
+    return {f"keeper/keeper.py {status['keeper_pid']}", f"launch/worker.py {status['pid']}"} <= set(loaded)
+
+
+def test_restart_renews_the_keeper_and_the_worker_and_a_broken_upgrade_costs_nothing(node, package):
+    daemon = node.serve(env=package.env)
+    reader = node.read_in(node.start(0), 0)
+    first = daemon.status()
+
+    for name in (
+        "pydantic.py",
+        "vsysfs/frontends/slurm.py",
+        "vsysfs/mounts/mounter.py",
+        "vsysfs/keeper/health.py",
+    ):
+        broken = package.site / name
+        code = broken.read_text() if broken.exists() else None
         broken.write_text("raise SystemExit(3)\n")
         failed = daemon.cli("restart", check=False)
-        assert (failed.returncode, daemon.status()["pid"]) == (1, first)
+        assert (failed.returncode, daemon.status()["pid"]) == (1, first["pid"])
         assert "exit code 3" in failed.stderr
-        broken.unlink()
+        broken.write_text(code) if code else broken.unlink()
 
-    module.write_text(f"{code}\nimport sys; print('the new release', file=sys.stderr)\n")
+    package.upgrade("keeper/keeper.py", "launch/worker.py")
     daemon.cli("restart")
-    assert daemon.status()["pid"] != first
-    assert "the new release" in daemon.log
+    assert runs_new_code(node, daemon)
+    assert daemon.status()["keeper_pid"] == first["keeper_pid"]
+    finish_reader(reader)
+
+
+@pytest.mark.parametrize("dies", ["worker", "mounter"])
+def test_after_an_upgrade_no_process_is_replaced_by_one_of_another_release(node, package, dies):
+    need_resend()
+    daemon = node.serve(env=package.env)
+    reader = node.read_in(node.start(0), 0)
+    package.upgrade("keeper/keeper.py", "launch/worker.py")
+    [pid, *_] = sorted(pid for pid, words in processes(node.sandbox).items() if f".{dies} import" in words)
+
+    node.sandbox.kill(pid, signal.SIGKILL)
+
+    assert node.has_its_view(node.start(1), 1)
+    assert runs_new_code(node, daemon)
     finish_reader(reader)
 
 

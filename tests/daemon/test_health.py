@@ -4,13 +4,16 @@ import json
 import signal
 import socket
 import subprocess
+import time
 
 import pytest
 
-from tests.daemon.node import finish_reader, need_resend
+from tests.daemon.node import finish_reader, need_resend, workers
+from tests.support.containers import StartFailed
 from tests.support.sandbox import VSYSFS
 from tests.support.wait import wait_for
 
+QUIET = {"stderr": subprocess.DEVNULL}
 SCRAPE = """
 import urllib.request
 print(urllib.request.build_opener(urllib.request.ProxyHandler({})).open("http://127.0.0.1:9479/metrics").read().decode())
@@ -31,6 +34,55 @@ def test_a_hung_worker_fails_status_and_is_replaced(node):
     assert daemon.status()["pid"] != hung
     assert json.loads(daemon.cli("status", "--json").stdout)["healthy"]
     finish_reader(reader)
+
+
+def test_workers_that_are_killed_as_they_start_leave_no_reader_waiting_for_ever(node):
+    daemon = node.serve()
+    state = f"/proc/{node.start(0).pid}/root/sys/class/infiniband"
+    node.sandbox.kill(daemon.status()["pid"], signal.SIGKILL)
+    reader, deadline = None, time.monotonic() + 120
+    while daemon.process.poll() is None and time.monotonic() < deadline:
+        for pid in workers(node.sandbox):
+            node.sandbox.sh(f"kill -KILL {pid} || true")
+            reader = reader or node.sandbox.popen(["sh", "-c", f"while ls {state}; do :; done >&2"], **QUIET)
+        time.sleep(0.02)  # a worker takes ten times as long to load its code
+
+    assert daemon.process.poll() == 1
+    assert "giving up" in daemon.log
+    reader.wait(30)
+
+
+@pytest.mark.parametrize("process", ["pid", "keeper_pid"])
+def test_a_daemon_that_is_short_of_descriptors_refuses_no_container_that_has_no_device(node, process):
+    daemon = node.serve()
+    pid = daemon.status()[process]
+    for spare in (30, 8, 6, 5, 4, 3, 2, 1):
+        used = {int(fd.name) for fd in node.sandbox.path(f"/proc/{pid}/fd").iterdir()}
+        limit = [number for number in range(1000) if number not in used][spare]
+        node.sandbox.sh(f"prlimit --pid {pid} --nofile={limit}:")
+        daemon.cli("status", check=False) if spare == 30 else None
+        node.runtime.start().remove()
+    with pytest.raises(StartFailed):
+        node.start(2)
+    node.sandbox.sh(f"prlimit --pid {pid} --nofile=1024:")
+    wait_for(lambda: not daemon.status()["degraded"], daemon.status)
+    assert node.has_its_view(node.start(2), 2)
+
+
+def test_a_policy_that_names_what_the_host_lacks_refuses_only_containers_with_devices(node):
+    daemon = node.serve(policy="views: [{name: typo, match: {}, rdma: [mlx5_99]}]")
+    assert daemon.status()["problems"][0].startswith("view 'typo' refuses its containers")
+    with pytest.raises(StartFailed, match="mlx5_99"):
+        node.start(2)
+    plain = node.runtime.start()
+    [skipped] = daemon.status()["skipped"]
+    assert skipped["id"] == plain.id and "starts with an unfiltered /sys" in skipped["reason"]
+    assert f"warning: container {plain.id}" in daemon.log
+
+    daemon.reload("limit: {rdma: [mlx5_99]}")
+    assert [problem[:15] for problem in daemon.status()["problems"]] == ["`limit` refuses"]
+    daemon.reload("version: 1")
+    assert daemon.status()["problems"] == []
 
 
 def test_status_without_a_daemon(sandbox):

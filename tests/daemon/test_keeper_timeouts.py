@@ -14,13 +14,18 @@ import pytest
 
 from tests.support.wait import wait_for
 from vsysfs.base import control
-from vsysfs.base.channel import Channel
+from vsysfs.base.channel import Channel, close_all
 from vsysfs.base.errors import Failure
+from vsysfs.base.processes import namespace
 from vsysfs.base.progress import STOPPED_SECONDS, is_runnable, is_stopped
 from vsysfs.base.protocol import Drop, Keep, Op
-from vsysfs.keeper import main as process
+from vsysfs.fs import connection, mounting
+from vsysfs.keeper import folder as runtime_folder
+from vsysfs.keeper import keeper, renewal, supervisor, systemd
 from vsysfs.keeper.hand_over import TAKE_OVER_SECONDS
+from vsysfs.keeper.renewal import Inheritance
 from vsysfs.keeper.settings import Settings
+from vsysfs.keeper.store import CONNECTION, LOCK, METRICS, receive_table
 from vsysfs.launch import userns
 
 
@@ -44,23 +49,21 @@ class PlayedWorker:
 
 
 class Rig(ExitStack):
-    def __init__(self, folder, monkeypatch):
+    def __init__(self, folder, monkeypatch, **settings):
         super().__init__()
         self.folder, self.now, self.workers = str(folder), 1000.0, []
         monkeypatch.delenv("NOTIFY_SOCKET", raising=False)
-        monkeypatch.setattr(process, "WorkerProcess", self._new_worker)
-        monkeypatch.setattr(process.connection, "new_queue", os.dup)
-        monkeypatch.setattr(process.mounting, "start_probe", self._probe_that_gets_no_answer)
-        store = {
-            "connection": [os.open(os.devnull, os.O_RDWR)],
-            control.KEEPER_SOCKET: [control.listen(self.folder, control.KEEPER_SOCKET)],
-        }
-        settings = Settings("serve", self.folder, mountpoint=f"{folder}/mount")
-        self.keeper = process.Keeper(settings, store, lambda: self.now)
-        self.callback(self.keeper._shut_down)
+        monkeypatch.setattr(supervisor, "WorkerProcess", self._new_worker)
+        monkeypatch.setattr(connection, "new_queue", os.dup)
+        monkeypatch.setattr(mounting, "start_probe", self._probe_that_gets_no_answer)
+        store = {name: control.listen(self.folder, name) for name in runtime_folder.SOCKETS}
+        store |= {CONNECTION: os.open(os.devnull, os.O_RDWR), LOCK: runtime_folder.lock(folder)}
+        self.keeper = keeper.Keeper(Inheritance(Settings(self.folder, **settings), store), lambda: self.now)
+        self.callback(self.keeper.shut_down, None)
+        self.keeper.begin()
         self.settle()
 
-    def _new_worker(self, settings, since, *, unhurried):
+    def _new_worker(self, settings, since):
         self.workers.append(PlayedWorker(self.idle_process(), since))
         self.enter_context(self.workers[-1].own_end)
         return self.workers[-1]
@@ -100,10 +103,8 @@ class Rig(ExitStack):
     def bring_up(self):
         """Play the newest worker's start. Return the names that it was given, and its `Go`."""
         self.say(Op.WARM)
-        store = {}
-        go = control.receive_store(self.workers[-1].own_end, store, 5)
-        for fd in (fd for fds in store.values() for fd in fds):
-            os.close(fd)
+        store, go = receive_table(self.workers[-1].own_end, 5)
+        close_all(store.values())
         self.say(Op.READY)
         return set(store), go
 
@@ -151,38 +152,55 @@ def test_time_in_which_the_keeper_was_stopped_is_not_held_against_the_worker(rig
 def test_the_next_worker_starts_at_once_and_gets_what_the_last_one_kept(rig):
     _, go = rig.bring_up()
     assert (go.first, go.answered, go.replacements) == (True, False, 0)
-    for message in (Keep("a"), Keep("b"), Drop("a"), {"op": "of a later release"}):
-        rig.say(message)
+    for message, fds in ((Keep("a"), [2]), (Keep("b"), [2]), (Drop("a"), [])):
+        rig.say(message, fds)
     rig.crash(-9)
     names, go = rig.bring_up()
-    assert names == {"connection", "queue", "b"}
+    assert names == {"connection", "queue", "init", "control.sock", "b"}
     assert (go.first, go.answered, go.replacements) == (False, True, 1)
 
 
-def test_workers_that_fail_to_start_come_ever_later_and_the_last_after_a_minute(rig, capsys):
+@pytest.mark.parametrize("exit_code", [1, -9])
+def test_workers_that_fail_to_start_are_replaced_for_a_minute(rig, exit_code):
     rig.bring_up()
     rig.crash(-9)
-    for pause in (0.5, 1, 1.5, *[2] * 26):
+    for _ in range(keeper.GIVE_UP_SECONDS // 2):
         count = len(rig.workers)
-        rig.crash(1)
-        rig.advance(pause - 0.25)
-        assert len(rig.workers) == count
-        rig.advance(0.25)
+        rig.crash(exit_code)
+        rig.advance(2)
         assert len(rig.workers) == count + 1
-    rig.crash(1)
-    rig.advance(60)
-    assert len(rig.workers) == 31
-    assert f"worker {rig.workers[-1].pid} died (exit code 1); giving up" in capsys.readouterr().err
+    with pytest.raises(Failure, match=r"worker \d+ died \(.*\); giving up"):
+        rig.crash(exit_code)
 
 
-def test_a_restart_that_hangs_leaves_the_old_worker_serving(rig):
+def test_a_worker_that_hangs_as_it_starts_is_the_last(rig):
+    rig.bring_up()
+    rig.crash(-9)
+    rig.advance(180)
+    with pytest.raises(Failure, match=r"did not start in time.*giving up"):
+        rig.advance(1)
+
+
+def test_a_trial_of_new_code_that_hangs_leaves_the_old_worker_serving(rig, monkeypatch):
+    monkeypatch.setattr(renewal, "bare_python", lambda *_: ["sleep", "300"])
     rig.bring_up()
     caller = rig.call(Op.RESTART)
     rig.advance(180)
     assert caller.pull() is None
     rig.advance(1)
-    assert f"worker {rig.workers[1].pid} did not start in time" in caller.pull()[0]["error"]
-    assert [worker.exit_code for worker in rig.workers] == [None, -9]
+    assert "did not load in time" in caller.pull()[0]["error"]
+    assert [worker.exit_code for worker in rig.workers] == [None]
+
+
+def test_on_stop_detach_reaches_a_second_worker_and_is_waited_for_only_so_long(tmp_path, monkeypatch, capsys):
+    with Rig(tmp_path, monkeypatch, detach_on_stop=True) as rig:
+        rig.bring_up()
+        rig.keeper.on_signal(signal.SIGTERM)
+        assert rig.workers[0].own_end.pull()[0]["op"] == Op.STOPPING
+        rig.crash(-9)
+        assert rig.bring_up()[1].stopping
+        rig.advance(keeper.DETACH_SECONDS + 1)
+    assert "run `vsysfs detach --all` next" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -203,7 +221,7 @@ def test_a_worker_that_is_stopped_as_it_starts_is_replaced_after_eight_seconds(r
     rig.stop(rig.workers[1].pid)
     rig.tick(STOPPED_SECONDS)
     assert len(rig.workers) == 2
-    rig.tick(1)
+    rig.tick(2)
     assert [worker.exit_code for worker in rig.workers] == [-9, -9, None]
 
 
@@ -218,7 +236,7 @@ def test_a_worker_that_only_waits_for_a_cpu_has_ten_times_as_long(rig, monkeypat
 
 def test_systemd_hears_from_a_keeper_whose_worker_is_slow_to_start(rig, monkeypatch):
     notices = []
-    monkeypatch.setattr(process.systemd, "notify", notices.append)
+    monkeypatch.setattr(systemd, "notify", notices.append)
     rig.bring_up()
     rig.crash(-9)
     notices.clear()
@@ -230,20 +248,18 @@ def test_the_port_of_the_metrics_is_free_though_a_dead_worker_still_has_the_sock
     rig.bring_up()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = listener.getsockname()
-        rig.say(Keep(control.METRICS_SOCKET), [listener.fileno()])
+        rig.say(Keep(METRICS), [listener.fileno()])
         rig.crash(-9)
         socket.create_server(address).close()
-    assert control.METRICS_SOCKET not in rig.bring_up()[0]
+    assert METRICS not in rig.bring_up()[0]
 
 
 def test_a_reload_between_two_workers_reaches_the_second(rig):
     rig.bring_up()
     rig.crash(-9)
+    rig.advance(5)
     rig.crash(1)
-    theirs, ours = os.pipe()
-    os.write(ours, signal.SIGHUP.to_bytes(4, sys.byteorder))
-    rig.keeper._on_signal(theirs)
-    os.close(ours), os.close(theirs)
+    rig.keeper.on_signal(signal.SIGHUP)
     rig.advance(1)
     assert rig.workers[-1].signals == [signal.SIGHUP]
 
@@ -261,7 +277,6 @@ sys.stdin.read()
 @pytest.mark.parametrize(("stopped", "seconds"), [(True, STOPPED_SECONDS), (False, TAKE_OVER_SECONDS)])
 def test_a_successor_that_gets_stuck_is_killed_and_the_old_daemon_goes_on(rig, stopped, seconds):
     rig.bring_up()
-    rig.keeper._settings = Settings("serve", rig.folder)  # only a private mount is handed over
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     successor = rig.enter_context(subprocess.Popen([sys.executable, "-c", SUCCESSOR, rig.folder], **pipes))
     rig.callback(successor.kill)
@@ -278,7 +293,7 @@ def test_a_successor_that_gets_stuck_is_killed_and_the_old_daemon_goes_on(rig, s
 def test_a_run_waits_only_so_long_for_one_that_is_stopped_with_the_lock(tmp_path, monkeypatch):
     clock = itertools.count(step=10)
     monkeypatch.setattr(userns, "time", SimpleNamespace(monotonic=lambda: next(clock), sleep=lambda _: None))
-    with open(tmp_path / f"userns-{control.namespace('self', 'user')}-{os.getegid()}", "w") as holders:
+    with open(tmp_path / f"userns-{namespace('self', 'user')}-{os.getegid()}", "w") as holders:
         fcntl.flock(holders, fcntl.LOCK_EX)
         with pytest.raises(Failure, match=r"has held .* for 120 s"):
             userns.shared_user_namespace(tmp_path)

@@ -4,27 +4,18 @@ import pytest
 
 from vsysfs.base import protocol as p
 
-#: As the first release sends them.
-FIRST = [
+#: As other releases' keepers, hooks and plugins send them.
+FIXED = [
     ({"op": "hand-over"}, p.Op.HAND_OVER),
-    *(
-        ({"op": op}, p.Op[op.upper()])
-        for op in ("status", "restart", "grant", "warm", "ready", "unmounted", "done")
-    ),
+    *(({"op": op}, p.Op[op.upper()]) for op in ("status", "restart", "grant", "done")),
     ({"op": "attach", "id": "a", "bundle": "/b", "view": ""}, p.Attach("a", "/b", "")),
-    ({"op": "release", "id": "a", "bundle": "/b"}, p.Release("a", "/b")),
-    ({"op": "explain", "container": "a", "path": "sys"}, p.Explain("a", "sys")),
     ({"op": "keep", "name": "home"}, p.Keep("home")),
-    ({"op": "drop", "name": "home"}, p.Drop("home")),
     ({"op": "go", "init": "00"}, p.Go("00")),
-    (
-        {"op": "go", "init": "00", "answered": False, "first": True, "keeper_pid": 7, "replacements": 2},
-        p.Go("00", answered=False, first=True, keeper_pid=7, replacements=2),
-    ),
+    ({"op": "step", "job": 7, "step": 0, "uid": 1, "tasks": 2}, p.Step(7, 0, 1, 2)),
 ]
 
 
-@pytest.mark.parametrize(("fields", "message"), FIRST)
+@pytest.mark.parametrize(("fields", "message"), FIXED)
 def test_a_message_passes_between_releases(fields, message):
     assert p.encode(message).items() >= fields.items()
     for sent in (fields, p.encode(message), {**fields, "later": [7]}):

@@ -1,25 +1,24 @@
 """The whole daemon is gone, and a new one finds containers running."""
 
 import concurrent.futures
-import json
-import shutil
 import signal
-from pathlib import Path
 
 import pytest
 
 from tests.containers.rig import has_view
 from tests.daemon.node import frozen
+from tests.support.containers import StartFailed
 from tests.support.mounted import processes
 from tests.support.sandbox import VSYSFS
 from tests.support.wait import wait_for
-from vsysfs.daemon.policies import Policies
-from vsysfs.daemon.records import Records
-from vsysfs.fs.inodes import InodeTable
+
+STATE = "/run/vsysfs/vsysfs.state"
 
 
 def record_of(node, container):
-    [path] = node.sandbox.path("/run/vsysfs/views").glob(f"*-{container.pid}-*.json")
+    [path] = (
+        path for path in node.sandbox.path(STATE).glob("[0-9]*.json") if container.id in path.read_text()
+    )
     return path
 
 
@@ -41,14 +40,14 @@ def test_running_containers_get_their_views_and_masks_again(node, how):
         assert all(node.has_its_view(container, rail) for rail, container in enumerate(containers))
         assert containers[0].sh("cut -d' ' -f5 /proc/self/mountinfo | sort -u") == mounts
     assert node.has_its_view(node.start(5), 5)
-    assert len(list(node.sandbox.path("/run/vsysfs/views").glob("*.json"))) == 2
+    assert len(list(node.sandbox.path(STATE).glob("[0-9]*.json"))) == 2
 
 
 def test_a_damaged_state_file_is_named_and_widens_no_view(node):
     damages = [
         lambda text: text[: len(text) // 2],
         lambda text: text.replace('"gpus": [', '"gpus": ["0000:d8:00.0", '),
-        lambda text: text.replace('"version": 1', '"version": 99'),
+        lambda text: text.replace('"version": 2', '"version": 99'),
     ]
     daemon = node.serve()
     containers = [node.start(rail) for rail in range(4)]
@@ -61,10 +60,8 @@ def test_a_damaged_state_file_is_named_and_widens_no_view(node):
     daemon = node.serve()
     problems = daemon.status()["problems"]
     assert len(problems) == 3
-    for path, problem, cause in zip(
-        paths, problems, ["is damaged", "is damaged", "version 99"], strict=False
-    ):
-        assert path.name in problem
+    for path, cause in zip(paths, ["is damaged", "is damaged", "version 99"], strict=False):
+        [problem] = (problem for problem in problems if path.name in problem)
         assert cause in problem
         assert problem in daemon.log
     for container in containers[:3]:
@@ -99,24 +96,46 @@ def test_a_second_daemon_is_refused_and_harms_nothing(node):
     assert node.has_its_view(node.start(1), 1)
 
 
-def test_state_of_format_1_opens_whole(tmp_path):
-    """Never write these files again: they stand for what the first release left on users' nodes."""
-    folder = shutil.copytree(Path(__file__).with_name("state-1"), tmp_path / "state")
-    records = Records(str(folder))
-    [(record, problem)] = records.load()
-    assert problem is None
-    saved = json.loads((folder / "views" / record.file_name).read_text())["content"]
-    assert (record.id, list(record.masked)) == (saved["id"], saved["masked"])
-    assert record.assignment.gpus == {"0000:44:00.0"}
-    assert record.assignment.ports == {("0000:41:00.0", 1)}
+@pytest.mark.parametrize("how", ["killed", "stopped"])
+def test_after_a_typo_in_the_policy_a_new_daemon_goes_on_with_the_last_good_one(node, how):
+    first = node.serve(policy="views: [{name: no-gpus, match: {}, gpus: none}]")
+    container, only_the_adapter = node.start(2), node.devices.only([], ["mlx5_2"])
+    first.policy_file.write_text("views: [{name: no-gpus, macth: {}}]")
+    node.kill_everything(first) if how == "killed" else first.stop()
 
-    table = InodeTable(records.journal(record))
-    table.close()
-    assert table.by_path["sys/class/infiniband/mlx5_2"].entry.data.endswith(b"0000:41:00.0/infiniband/mlx5_2")
+    daemon = node.serve("--policy", first.policy_file)
 
-    policies = Policies("/etc/vsysfs/policy.yaml", str(folder))
-    policies.resume()
-    assert [view.name for view in policies.current.views] == ["all"]
+    assert node.devices.seen_by(container) == node.devices.seen_by(node.start(2)) == only_the_adapter
+    [problem] = daemon.status()["problems"]
+    assert problem.startswith("the old policy stays in force") and "macth" in problem
+
+
+def test_with_no_good_policy_at_all_only_new_containers_with_devices_fail_and_only_until_there_is_one(node):
+    first = node.serve()
+    container = node.start(2)
+    first.stop()
+
+    daemon = node.serve(policy="views: [")
+
+    assert node.has_its_view(container, 2)
+    assert daemon.status()["degraded"]
+    with pytest.raises(StartFailed, match="no policy is in force"):
+        node.start(3)
+    assert not has_view(node.runtime.start())
+    daemon.policy_file.write_text("version: 1")
+    wait_for(lambda: not daemon.status()["problems"], "the policy to be read again")
+    assert node.has_its_view(node.start(3), 3)
+
+
+@pytest.mark.parametrize("beside", ["no daemon", "a daemon"])
+def test_a_bad_policy_stops_a_daemon_that_no_container_needs(node, beside):
+    old = node.serve() if beside == "a daemon" else None
+    container = old and node.start(2)
+    node.sandbox.sh("echo 'veiws: []' >/run/bad.yaml")
+    result = node.sandbox.run([VSYSFS, "serve", "--take-over", "--policy", "/run/bad.yaml"], check=False)
+    [line] = result.stderr.splitlines()
+    assert (result.returncode, "veiws" in line) == (2, True)
+    assert not old or (node.has_its_view(container, 2) and old.status()["problems"] == [])
 
 
 def test_a_new_daemon_names_the_containers_whose_state_was_lost_with_the_old_one(node):

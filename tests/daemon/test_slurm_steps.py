@@ -1,12 +1,7 @@
 """The daemon's side of a Slurm step, where it reads what a job's user can set."""
 
-import threading
-
-import trio
-import trio.testing
-
-from vsysfs.daemon import podman_pause
 from vsysfs.frontends.slurm import _read_reports
+from vsysfs.frontends.slurm_controller import Controller, Installation
 
 
 def test_only_a_task_names_the_node_of_which_slurm_is_asked(tmp_path):
@@ -15,23 +10,6 @@ def test_only_a_task_names_the_node_of_which_slurm_is_asked(tmp_path):
     with reports.open() as file:
         assert _read_reports(file.fileno(), 0)[0].env == {}
         assert _read_reports(file.fileno(), 1)[0].env == {"SLURMD_NODENAME": "gpu1"}
-
-
-def test_searches_for_pause_processes_that_block_hold_up_neither_new_steps_nor_the_workers_end(monkeypatch):
-    unblocked = threading.Event()
-    monkeypatch.setattr(podman_pause, "_end", lambda _: unblocked.wait(30))
-
-    async def end_many_steps():
-        async with trio.open_nursery() as nursery:
-            for _ in range(50):
-                nursery.start_soon(podman_pause.end_pause_processes, "view")
-            await trio.testing.wait_all_tasks_blocked()
-            assert trio.to_thread.current_default_thread_limiter().borrowed_tokens == 0
-            nursery.cancel_scope.cancel()
-        assert podman_pause._THREADS.borrowed_tokens  # the searches still block
-        unblocked.set()
-
-    trio.run(end_many_steps)
 
 
 def test_what_is_read_of_squeue_and_of_gres_conf(tmp_path):

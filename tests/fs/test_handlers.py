@@ -32,7 +32,7 @@ class Worker:
         folder = node.folder
         self.fs = Filesystem(RecentValues(f"{folder}/values"), Openers(f"{folder}/openers"), lambda _: None)
         self.served = self.fs.views[1] = ServedView(
-            1, "1-view", 1, f"{folder}/inodes", lambda: node.view(self.keys), ReaderNetworks("view", None)
+            1, "1-view", 1, "inodes", lambda: node.view(self.keys), ReaderNetworks("view", None), node.files
         )
         node.callback(self.served.close)
 

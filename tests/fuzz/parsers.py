@@ -6,7 +6,6 @@ import os
 import re
 import socket
 import struct
-import tempfile
 
 from google.protobuf.message import DecodeError
 
@@ -15,6 +14,7 @@ from vsysfs.base.channel import Channel
 from vsysfs.base.control import REQUEST_LIMIT
 from vsysfs.base.errors import Failure
 from vsysfs.base.linux import closing_fd, memfd_create
+from vsysfs.base.memory_files import MemoryFiles
 from vsysfs.base.mountinfo import read_mounts
 from vsysfs.frontends.nri import messages, translate, ttrpc
 from vsysfs.fs.inodes import NUMBER_BITS, InodeTable
@@ -114,17 +114,16 @@ def mountinfo(data):
 
 
 def inode_journal(data):
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(JOURNAL_MAGIC + data)
-        file.flush()
-        with contextlib.closing(InodeTable(file.name)) as table:
-            assert sorted(table.by_number.values()) == sorted(table.by_path.values())
-            assert all(0 < number < 1 << NUMBER_BITS for number in table.by_number)
-            assert table.absent == sum(inode.entry is None for inode in table.by_path.values())
-            table.remember("class", Entry(0o40755), True)
-            table.save()
-        with contextlib.closing(InodeTable(file.name)) as again:
-            assert again.by_path == table.by_path
+    files = MemoryFiles()
+    files.replace("journal", JOURNAL_MAGIC + data)
+    table = InodeTable("journal", files)
+    assert sorted(table.by_number.values()) == sorted(table.by_path.values())
+    assert all(0 < number < 1 << NUMBER_BITS for number in table.by_number)
+    assert table.absent == sum(inode.entry is None for inode in table.by_path.values())
+    table.remember("class", Entry(0o40755), True)
+    table.save()
+    assert InodeTable("journal", files).by_path == table.by_path
+    files.remove("journal")
 
 
 def hook_config(data):

@@ -141,7 +141,7 @@ def test_policy_matches_grants_and_refuses_through_nri(node, h100, series):
 
     # kubelet tries a failed creation again whatever the pod's restart policy, and a failed start not.
     with pytest.raises(CriError, match=r"vsysfs: .*mlx5_99"):
-        runtime.pod(labels={"app": "typo"}).create()
+        runtime.pod(labels={"app": "typo"}).create(devices=nodes_for([5]))
     assert_only_the_broken_view_is_a_problem(daemon)
 
 
@@ -171,7 +171,7 @@ def test_containers_that_were_missed_are_attached_late_and_reported(node, h100, 
     runtime = Containerd(node, series).start()
     early = runtime.run(devices=nodes_for([7], [3]))
     unlent = runtime.run(namespace="lent")
-    broken = runtime.run(labels={"app": "typo"})
+    broken = runtime.run(labels={"app": "typo"}, devices=nodes_for([5]))
     skipped = runtime.run(namespace="monitoring")
     waiting = runtime.pod().create(devices=nodes_for([2]), first=LOOK)
     assert not has_view(early)
@@ -193,6 +193,21 @@ def test_containers_that_were_missed_are_attached_late_and_reported(node, h100, 
         container.remove()
     wait_for(lambda: len(daemon.status()["problems"]) == 1, lambda: problems(daemon))
     assert_only_the_broken_view_is_a_problem(daemon)
+
+
+@pytest.mark.parametrize("policy", ["version: 1", "views: [{name: typo, match: {}, rdma: [mlx5_99]}]"])
+def test_was_missed_ends_with_its_container_also_under_a_daemon_without_nri(node, h100, policy):
+    runtime = Containerd(node).start()
+    early = runtime.run(devices=nodes_for([7], [3]))
+    old = nri_daemon(node, host=h100, policy=policy)
+    wait_for(lambda: "was missed" in problems(old), lambda: old.log)
+    new = Daemon(node, "--take-over", host=h100)
+    wait_for(lambda: "has taken over" in old.log, lambda: old.log)
+    assert "was missed" in problems(new)
+
+    early.remove()
+
+    wait_for(lambda: problems(new) == "", lambda: problems(new))
 
 
 def test_a_stalled_daemon_is_dropped_and_catches_up(node, h100):

@@ -42,8 +42,8 @@ def test_a_signal_at_any_stage_of_the_start_leaves_nothing(sandbox, h100, comman
     words = {"mount": [policy, "/run/view"], "run": [policy, "--", "sleep", "60"], "serve": []}[command]
     stages = {
         "the runtime folder": lambda: any(sandbox.path("/run/vsysfs").rglob("*.sock")),
-        "the keeper": lambda: "daemon.keeper" in str(processes(sandbox)),
-        "the worker": lambda: "daemon.worker" in str(processes(sandbox)),
+        "the keeper": lambda: "vsysfs.keeper" in str(processes(sandbox)),
+        "the worker": lambda: "launch.worker" in str(processes(sandbox)),
     }
     for stage, reached in stages.items():
         process = sandbox.popen([VSYSFS, command, "--host", h100, *words], **PIPES)
@@ -60,9 +60,9 @@ def test_a_job_that_looks_for_its_own_command_line_finds_only_itself(sandbox):
 
 
 @both
-def test_run_passes_a_signal_on_and_exits_as_its_command(sandbox, user):
+def test_run_becomes_its_command(sandbox, user):
     script = "trap 'cat /sys/class/net/lo/type; exit 9' USR1; echo; while :; do sleep 0.05; done"
-    for number, output, code in ((signal.SIGUSR1, "772\n", 9), (signal.SIGTERM, "", 128 + signal.SIGTERM)):
+    for number, output, code in ((signal.SIGUSR1, "772\n", 9), (signal.SIGTERM, "", -signal.SIGTERM)):
         process = sandbox.popen([*run_argv(sandbox, "gpus: all"), "sh", "-c", script], user=user, **PIPES)
         process.stdout.readline()
         process.send_signal(number)
@@ -70,17 +70,49 @@ def test_run_passes_a_signal_on_and_exits_as_its_command(sandbox, user):
         wait_for(lambda: not leftovers(sandbox), lambda: leftovers(sandbox))
 
 
-@pytest.mark.parametrize("whom", ["-$PPID", "$(pgrep -U $USER)"], ids=["process-group", "every-process"])
-def test_a_signal_to_the_whole_job_reaches_the_command_once_and_spares_the_view(sandbox, whom):
-    # The keeper takes signals in the order of their numbers, so ALRM's arrival shows that USR1's is over.
+@pytest.mark.parametrize("whom", ["0", "$(pgrep -U $USER)"], ids=["process-group", "every-process"])
+def test_a_signal_to_the_whole_job_reaches_the_command_once_and_spares_the_view(sandbox, h100, whom):
     script = f"""
-        trap 'echo usr1' USR1; trap '' TERM; trap 'cat /sys/class/net/lo/type; exit' ALRM
-        kill -s TERM -- {whom} 2>&-; sleep 0.2; kill -s USR1 -- {whom} 2>&-; kill -ALRM $PPID
-        while :; do sleep 0.05; done
+        trap 'echo usr1' USR1; trap '' TERM HUP INT
+        for signal in TERM HUP INT USR1; do kill -s $signal {whom} 2>&-; done
+        vsysfs status --runtime-dir $XDG_RUNTIME_DIR/vsysfs/vsysfs-run-* >/dev/null; ls /sys/class/infiniband
     """
-    argv = [*run_argv(sandbox, "gpus: all"), "sh", "-c", script]
+    argv = [*run_argv(sandbox, "rdma: [mlx5_3]", host=h100), "sh", "-c", script]
     result = sandbox.run(argv, user=True, start_new_session=True)
-    assert (result.stdout, result.stderr.replace("User defined signal 1\n", "")) == ("usr1\n772\n", "")
+    assert (result.stdout, result.stderr) == ("usr1\nmlx5_3\n", "")
+
+
+@both
+def test_run_works_under_a_parent_that_ignores_sigchld_and_passes_that_on(sandbox, h100, user):
+    show = ["grep", "SigIgn", "/proc/self/status"]
+    ignoring = ["env", "--ignore-signal=CHLD"]
+    in_view = sandbox.run([*ignoring, *run_argv(sandbox, "gpus: [0]", host=h100), *show], user=user)
+    assert (in_view.stdout, in_view.stderr) == (sandbox.run([*ignoring, *show]).stdout, "")
+    assert leftovers(sandbox) == []
+
+
+def test_the_daemon_is_no_child_of_the_command_and_holds_none_of_its_files(sandbox, h100):
+    script = "read children </proc/$$/task/$$/children; echo children: $children; exec 7>&- >&-; read _"
+    argv = [
+        "sh",
+        "-c",
+        'exec "$@" 7>&1',
+        "sh",
+        *run_argv(sandbox, "gpus: [0]", host=h100),
+        "sh",
+        "-c",
+        script,
+    ]
+    job = sandbox.popen(argv, **PIPES)
+    assert job.stdout.read() == "children:\n"
+    assert job.poll() is None
+
+
+def test_where_run_is_the_first_process_its_command_adopts_the_daemon(sandbox, h100):
+    script = "ls /sys/class/infiniband; echo $$; pgrep --count --parent 1 --full 'vsysfs[.]keeper'; exit 5"
+    argv = [*run_argv(sandbox, "rdma: [mlx5_3]", host=h100), "sh", "-c", script]
+    result = sandbox.run(["unshare", "--pid", "--fork", "--mount-proc", *argv], check=False)
+    assert (result.stdout, result.stderr, result.returncode) == ("mlx5_3\n1\n1\n", "", 5)
 
 
 @both
@@ -100,7 +132,7 @@ def test_a_job_at_its_limit_of_processes_keeps_its_view(sandbox, h100):
     argv = [*run_argv(sandbox, "rdma: [mlx5_3]", host=h100), "sh", "-c", script]
     job = sandbox.popen(argv, user=True, **PIPES)
     job.stdout.readline()
-    for pid in [pid for pid, words in processes(sandbox).items() if "vsysfs.daemon" in words]:
+    for pid in [pid for pid, words in processes(sandbox).items() if "from vsysfs." in words]:
         sandbox.sh(f"prlimit --pid {pid} --nproc=1:", user=True, check=False)  # a probe may have ended
     [folder] = sandbox.path(f"/run/user/{UID}/vsysfs").glob("vsysfs-run-*")
     options = ["--runtime-dir", f"/run/user/{UID}/vsysfs/{folder.name}"]

@@ -78,7 +78,7 @@ def test_it_gets_all_that_it_would_have_had_and_keeps_masks_and_volumes(engine, 
     assert_alike(later, plain)
 
 
-@pytest.mark.parametrize("state", [on_request("running"), "dead", on_request("upgraded")])
+@pytest.mark.parametrize("state", ["dead", on_request("upgraded")])
 def test_a_container_that_the_release_attached(sandbox, engine, twins, release, h100, state):
     daemon = Daemon(sandbox, host=h100, policy=NARROWING, program=release.vsysfs)
     wired, plain = twins()
@@ -92,16 +92,14 @@ def test_a_container_that_the_release_attached(sandbox, engine, twins, release, 
 
     assert_alike(wired, plain)
     daemon.stop()
-    if state != "upgraded":
-        assert Daemon(sandbox, host=h100, policy=NARROWING, program=release.vsysfs).views() == {}
+    assert Daemon(sandbox, host=h100, policy=NARROWING).views() == {}
     assert_alike(wired, plain)
 
 
-@pytest.mark.parametrize("how", [on_request("command"), "on-stop", on_request("release")])
-def test_no_read_fails(sandbox, engine, release, how):
-    program = release.vsysfs if how == "release" else VSYSFS
+@pytest.mark.parametrize("how", [on_request("command"), "on-stop"])
+def test_no_read_fails(sandbox, engine, how):
     flags = ["--on-stop", "detach"] * (how == "on-stop")
-    daemon = Daemon(sandbox, *flags, policy=live_policy(), program=program)
+    daemon = Daemon(sandbox, *flags, policy=live_policy())
     containers = [engine.start(binds=PYTHON) for _ in range(2)]
     assert all(map(has_view, containers))
     readers = list(map(start_reading, containers))
@@ -112,7 +110,7 @@ def test_no_read_fails(sandbox, engine, release, how):
 
     assert [mounts_of_vsysfs(container) for container in containers] == [[], []]
     assert min(map(finish_reader, readers)) > 1
-    assert all(f"{container.id}: detached" in daemon.log for container in containers) or how == "release"
+    assert all(f"{container.id}: detached" in daemon.log for container in containers)
 
 
 def test_it_is_logged_and_listed_and_no_daemon_attaches_it_again(sandbox, engine, serve, twins, devices):
@@ -139,7 +137,7 @@ def test_it_is_logged_and_listed_and_no_daemon_attaches_it_again(sandbox, engine
     assert_alike(wired, plain)
     wired.remove()
     assert status_of(daemon)["detached"] == []
-    assert not list(sandbox.path("/run/vsysfs/roster").iterdir())
+    assert not list(sandbox.path("/run/vsysfs").rglob("*.detached"))
 
 
 def test_what_is_open_in_the_view_works_on(sandbox, engine, serve, devices):
@@ -232,7 +230,9 @@ def test_a_dead_view_whose_runtime_folder_is_lost(sandbox, engine, make_engine, 
     wait_for(lambda: not daemon.status()["problems"], "the problem to go")
 
 
-def test_on_stop_leaves_the_views_to_a_successor(sandbox, engine, devices, h100):
+def test_on_stop_leaves_the_views_to_a_successor_and_the_next_daemon_gives_them_back(
+    sandbox, engine, devices, h100
+):
     old = Daemon(sandbox, "--on-stop", "detach", host=h100)
     container = engine.start(devices=devices.nodes([2], ["mlx5_2"]))
     new = Daemon(sandbox, "--on-stop", "detach", "--take-over", host=h100)
@@ -242,17 +242,23 @@ def test_on_stop_leaves_the_views_to_a_successor(sandbox, engine, devices, h100)
     assert devices.seen_by(container) == devices.only([2], ["mlx5_2"])
     assert new.stop() == 0
     assert not has_view(container)
-    assert not sandbox.path("/run/vsysfs/views").exists()
+
+    daemon = Daemon(sandbox, "--on-stop", "detach", host=h100)
+    assert devices.seen_by(container) == devices.only([2], ["mlx5_2"])
+    assert (daemon.status()["problems"], set(daemon.views())) == ([], {container.id})
+
+    assert daemon.stop() == 0
+    detach(daemon, container.id)  # only this lasts
+    assert Daemon(sandbox, host=h100).views() == {}
+    assert not has_view(container)
 
 
-@pytest.mark.parametrize("attached_by", ["today", on_request("release")])
-def test_pods_under_nri_are_not_attached_again(node, h100, release, attached_by):
+def test_pods_under_nri_are_not_attached_again(node, h100):
     runtime = Containerd(node).start()
     spec = {"devices": nodes_for([5, 7], [2, 7])}
     plain = runtime.run(namespace="plain", **spec)
     policy = NARROWING.replace("[{", "[{name: plain, match: {namespace: plain}, skip: true}, {")
-    program = release.vsysfs if attached_by == "release" else VSYSFS
-    daemon = nri_daemon(node, host=h100, policy=policy, program=program)
+    daemon = nri_daemon(node, host=h100, policy=policy)
     pod, other = runtime.run(**spec), runtime.run(**spec)
     assert seen_by(pod) == view_of([5], [2])
 

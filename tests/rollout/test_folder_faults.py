@@ -6,20 +6,18 @@ from tests.rollout.test_detach import detach
 from tests.support.wait import wait_for
 
 
-def test_it_tells_whom_it_missed_and_nobody_is_attached_again(sandbox, engine, serve, devices):
+def test_it_misses_nobody_and_nobody_is_attached_again(sandbox, engine, serve, devices):
     sandbox.sh("mkdir /run/vsysfs; mount -t tmpfs -o size=8m,mode=700 small /run/vsysfs")
     daemon = serve()
     early = engine.start(devices=devices.nodes([2]))
     sandbox.sh("cat /dev/zero >/run/vsysfs/filler || true")
     late = engine.start(devices=devices.nodes([3]))
 
-    result = detach(daemon, "--all", check=False)
+    detach(daemon, "--all")
 
-    assert (result.returncode, has_view(early), has_view(late)) == (1, False, True)
-    assert f"{late.id}: not detached: /run/vsysfs is full" in result.stdout
+    assert (has_view(early), has_view(late)) == (False, False)
     sandbox.sh("rm /run/vsysfs/filler")
     wait_for(lambda: not daemon.status()["problems"], "the daemon to save its state")
-    detach(daemon, "--all")
 
     sandbox.sh("rm -r /run/vsysfs/*")
     wait_for(lambda: daemon.log.count("serves") == 2, "a new worker")

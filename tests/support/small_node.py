@@ -5,6 +5,7 @@ import os
 from contextlib import ExitStack, closing
 
 from tests.support.policies import Machine
+from vsysfs.base.memory_files import MemoryFiles
 from vsysfs.host.files import open_host
 from vsysfs.host.scan import scan
 from vsysfs.host.sim import description as d
@@ -26,6 +27,7 @@ class SmallNode(ExitStack):
     def __init__(self, folder, *, live):
         super().__init__()
         self.folder = folder
+        self.files = MemoryFiles()  # what a keeper holds for this node's workers
         build(d.Description((d.Root(0, _CARDS),), sockets=1, cores=1, gids=8, pkeys=2), folder)
         self.sys = folder / "sys"
         replayed = self.enter_context(closing(open_host(str(folder))))

@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.support.needs import need, need_tool
 
 #: The commit of the last release.
-RELEASE = "29e9912"
+RELEASE = "95d7e71"
 CHECKOUT = Path(__file__).parents[2]
 
 # Starting Python takes most of a command's time, so this runs many in one process.

@@ -76,7 +76,7 @@ def test_json_and_metrics_keep_their_names_and_every_report_has_a_version(
         "uninstall": ["crio", "--root", root],
     }
     (tmp_path / "empty/sys/devices").mkdir(parents=True)
-    in_sandbox = {"status": [], "restart": [], "doctor": host, "demo": []}
+    in_sandbox = {"status": [], "restart": [], "detach": ["--all"], "doctor": host, "demo": []}
     assert {name for name, text in helps[0].items() if "--json" in text} == {*without_daemon, *in_sandbox}
 
     def observe(version):
@@ -169,15 +169,3 @@ def test_the_units_that_the_release_wrote(node, installed, sources, tmp_path):
     sandbox.run(command_in(root / "vsysfs.d/units/containerd.service.d/vsysfs.conf"))
     node.runtime.hooks = json.loads(sandbox.sh("cat /etc/containerd/cri-base.json"))["hooks"]
     assert node.has_its_view(node.start(0), 0)
-
-
-def test_the_notifier_that_the_releases_worker_starts_by_name(release, today):
-    """test_running.py covers the worker and the mounter. This one's absence shows only as stale names."""
-    ask = (
-        "import json; from vsysfs.attach.channel import bare_python;"
-        "from vsysfs.fs.connection import invalidation;"
-        "print(json.dumps([bare_python('vsysfs.fs.notifier'), invalidation(1, b'name').hex()]))"
-    )
-    command, message = json.loads(release.run(release.python, "-c", ask))
-    command = [word.replace(str(release.folder), str(today.folder)) for word in command]
-    assert subprocess.check_output(command, input=bytes.fromhex(message * 2)).hex() == message * 2

@@ -1,21 +1,31 @@
-"""Running containers read without an error through an upgrade from the last release, and a rollback."""
+"""Running containers keep their views through an upgrade from the last release, and to a later one."""
 
 import ast
 import json
 import signal
 import subprocess
-import zlib
 
 import pytest
 
-from tests.daemon.node import finish_reader, need_resend, start_reader
-from tests.support.mounted import processes, write_policy
+from tests.containers.rig import has_view
+from tests.daemon.node import Inner, finish_reader, need_resend, start_reader
+from tests.support.daemon import Daemon
+from tests.support.mounted import write_policy
+from tests.support.oci import Runtime
 from tests.support.wait import wait_for
-from tests.upgrade.installation import checkout_source
+from tests.upgrade.installation import Installation, checkout_source
+from vsysfs.host.load import loaded_host
+from vsysfs.host.scan import scan
+from vsysfs.host.sim import description as d
+from vsysfs.host.sim.builder import build
 
-POLICY = "version: 1\nviews: [{name: near, match: {}, rdma: nearest}]"
-#: The dataclasses that are saved, or passed from a keeper to its worker.
-SAVED_CLASSES = {"Record", "Assignment", "Settings"}
+POLICY = """
+views:
+  - {name: alone, match: {annotations: {alone: "*"}}, skip: true}
+  - {name: near, match: {}, rdma: nearest}
+"""
+#: The classes that are saved, or passed from a keeper to the next release's.
+SAVED_CLASSES = {"Record", "SavedView", "Assignment", "Settings", "Inheritance"}
 
 
 class Jobs:
@@ -31,7 +41,7 @@ class Jobs:
 
     def check(self, daemon):
         status = json.loads(daemon.cli("status", "--json").stdout)
-        assert status["problems"] == []
+        assert [problem for problem in status["problems"] if "failed to take over" not in problem] == []
         assert {view["id"] for view in status["views"]} == {container.id for container in self.containers}
         assert all(self.node.has_its_view(container, rail) for rail, container in enumerate(self.containers))
 
@@ -39,81 +49,80 @@ class Jobs:
         assert min(finish_reader(reader) for reader in self._readers) > 1
 
 
-def restart(daemon):
-    before = daemon.status()
-    daemon.cli("restart")
-    after = daemon.status()
-    assert (after["keeper_pid"], after["replacements"]) == (before["keeper_pid"], before["replacements"])
-    assert after["pid"] != before["pid"]
-
-
 def take_over(node, old, installed):
-    new = node.serve("--take-over", policy=POLICY, program=installed.vsysfs)
+    new = node.serve("--take-over", "--policy", old.policy_file, program=installed.vsysfs)
     wait_for(lambda: "has taken over" in old.log, lambda: old.log + new.log)
     assert old.stop() == 0
     return new
 
 
-def kill_mounter(daemon):
-    def only_child():  # a notifier may be there for a moment too
-        children = sandbox.sh(f"pgrep --parent {daemon.status()['pid']}").split()
-        return len(children) == 1 and int(children[0])
-
-    sandbox = daemon.sandbox
-    mounter = wait_for(only_child, "the worker to have no child but its mounter")
-    sandbox.kill(mounter, signal.SIGKILL)
-    wait_for(lambda: mounter not in processes(sandbox), "the mounter to end")
+def lists_of(daemon):
+    status = daemon.status()
+    return {key: status[key] for key in ("skipped", "detached")}
 
 
-def record_of(node, container):
-    [path] = node.sandbox.path("/run/vsysfs/views").glob(f"*-{container.pid}-*.json")
-    return path
-
-
-def edit_saved(path, edit):
-    """Change a state file as another release might have written it: with the right checksum."""
-    saved = json.loads(path.read_text())
-    edit(saved["content"])
-    saved["checksum"] = zlib.crc32(json.dumps(saved["content"], sort_keys=True).encode())
-    path.write_text(json.dumps(saved))
-
-
-@pytest.mark.parametrize(("first", "second"), [("release", "today"), ("today", "release")])
-def test_restart_there_and_back_under_one_keeper(node, installed, sources, first, second):
-    installed.install(sources[first])
+def test_a_take_over_from_the_release_fails_no_read_and_forgets_nobody(node, installed, sources):
     daemon, jobs = node.serve(policy=POLICY, program=installed.vsysfs), Jobs(node)
     jobs.add()
-    for version in (second, first):
-        installed.install(sources[version])
-        # Until the restart, the old worker meets the new hook, and starts the new package's mounter.
-        kill_mounter(daemon)
-        jobs.add()
-        assert "reloaded" in daemon.reload(POLICY)
-        restart(daemon)
+    node.runtime.start(annotations={"alone": "yes"})
+    daemon.cli("detach", (detached := node.start(7)).id)
+    before = lists_of(daemon)
+
+    installed.install(sources["today"])
+    daemon = take_over(node, daemon, installed)
+
+    for _ in ("under the first worker", "and under the next"):
         jobs.add()
         jobs.check(daemon)
+        assert (lists_of(daemon), has_view(detached)) == (before, False)
+        daemon.cli("restart")
     jobs.finish()
+    assert node.sandbox.sh("ls /run/vsysfs").split() == [
+        "control.sock",
+        "keeper.sock",
+        "lock",
+        "vsysfs.state",
+    ]
 
 
-def test_take_over_there_and_back(node, installed, sources):
-    daemon, jobs = node.serve(policy=POLICY, program=installed.vsysfs), Jobs(node)
+def test_the_release_goes_on_if_the_new_daemon_fails_as_it_takes_over(node, release, sources, tmp_path):
+    daemon, jobs = node.serve(policy=POLICY, program=release.vsysfs), Jobs(node)
     jobs.add()
-    for version in ("today", "release"):
-        installed.install(sources[version])
-        daemon = take_over(node, daemon, installed)
-        jobs.add()
-        jobs.check(daemon)
+
+    def fail_late(package):
+        worker = package / "launch/worker.py"
+        worker.write_text(worker.read_text().replace("gc.freeze()", "os._exit(3)"))
+
+    broken = Installation(tmp_path / "broken", checkout_source(tmp_path / "source", fail_late))
+    argv = [broken.vsysfs, "serve", "--take-over", "--host", node.host]
+    assert "exit code 3" in node.sandbox.run(argv, check=False).stderr
+
+    wait_for(lambda: "this one goes on" in daemon.log, lambda: daemon.log)
+    jobs.add()
+    jobs.check(daemon)
     jobs.finish()
+    daemon.stop()
+    assert len(node.serve().views()) == 2
 
 
-def test_each_version_revives_the_containers_of_the_others_stopped_daemon(node, installed, sources):
-    containers = []
-    for version in ("release", "today", "release"):
-        installed.install(sources[version])
-        with node.serve(program=installed.vsysfs) as daemon:
-            containers.append(node.start(len(containers)))
-            assert daemon.status()["problems"] == []
-            assert all(node.has_its_view(container, rail) for rail, container in enumerate(containers))
+@pytest.mark.parametrize("how", ["stopped", "killed"])
+def test_the_containers_of_the_releases_dead_daemon_have_their_views_again(node, installed, sources, how):
+    daemon = node.serve(program=installed.vsysfs)
+    container = node.start(2)
+    inner = Inner(container, "locked")
+    if how == "killed":
+        node.sandbox.kill(daemon.status()["keeper_pid"], signal.SIGKILL)
+    daemon.stop()
+
+    installed.install(sources["today"])
+    daemon = node.serve(program=installed.vsysfs)
+
+    assert (daemon.status()["problems"], inner.adapters()) == ([], "mlx5_2")
+    assert node.has_its_view(container, 2)
+
+
+def edited_source(tmp_path_factory, edit):
+    return checkout_source(tmp_path_factory.mktemp("edited"), edit)
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +131,9 @@ def later(tmp_path_factory):
 
     def add_fields(package):
         found = []
-        for path in package.rglob("*.py"):
+        for path in (
+            path for part in ("daemon", "keeper", "policy") for path in (package / part).glob("*.py")
+        ):
             tree = ast.parse(path.read_text())
             for saved in [n for n in tree.body if isinstance(n, ast.ClassDef) and n.name in SAVED_CLASSES]:
                 saved.body += ast.parse("later: int = 7").body
@@ -130,30 +141,28 @@ def later(tmp_path_factory):
                 found.append(saved.name)
         assert sorted(found) == sorted(SAVED_CLASSES)
 
-    return checkout_source(tmp_path_factory.mktemp("later"), add_fields)
+    return edited_source(tmp_path_factory, add_fields)
 
 
-def test_fields_that_a_later_release_adds_trip_no_earlier_one(node, installed, sources, later):
-    installed.install(later)
+def test_restart_to_a_later_release_and_back_fails_no_read(node, installed, sources, later):
+    installed.install(sources["today"])
     daemon, jobs = node.serve(policy=POLICY, program=installed.vsysfs), Jobs(node)
     jobs.add()
-    for version in ("today", "release"):
-        assert record_of(node, jobs.containers[0]).read_text().count('"later": 7') == 2
-        installed.install(sources[version])
-        restart(daemon)
+    for source in (later, sources["today"]):
+        installed.install(source)
+        daemon.cli("restart")
+        jobs.add()
         jobs.check(daemon)
+    assert node.sandbox.sh("grep -l '\"later\": 7' /run/vsysfs/vsysfs.state/*.json")
     jobs.finish()
 
 
-@pytest.mark.parametrize(
-    ("command", "first", "second"),
-    [("mount", "release", "today"), ("run", "release", "today"), ("mount", "later", "release")],
-)
+@pytest.mark.parametrize("command", ["mount", "run"])
 def test_a_single_view_outlives_a_worker_that_dies_after_its_package_is_replaced(
-    sandbox, h100, installed, sources, later, command, first, second
+    sandbox, h100, installed, sources, later, command
 ):
     need_resend()
-    installed.install({**sources, "later": later}[first])
+    installed.install(sources["today"])
     folder = ["--runtime-dir", "/run/single"]
     argv = [
         installed.vsysfs,
@@ -170,41 +179,37 @@ def test_a_single_view_outlives_a_worker_that_dies_after_its_package_is_replaced
         reader = start_reader(sandbox, [*argv, "--"], h100, "mlx5_1", upgraded=True)
 
     def status():
-        return json.loads(sandbox.run([installed.vsysfs, "status", "--json", *folder]).stdout)
+        return json.loads(sandbox.run([installed.vsysfs, "status", "--json", *folder], check=False).stdout)
 
-    installed.install(sources[second])
+    installed.install(later)
     sandbox.kill(status()["pid"], signal.SIGKILL)
-    after = status()
+    after = wait_for(lambda: (found := status())["serving"] and found, status)
     assert (after["replacements"], after["problems"], after["views"][0]["rdma"]) == (1, [], ["mlx5_1:1"])
     assert finish_reader(reader) > 1
 
 
-def test_unknown_fields_cost_nothing_and_a_record_that_makes_no_sense_only_its_view(node, installed, sources):
-    def add_unknown_fields(content):
-        content["unknown"] = content.get("assignment", {})["unknown"] = {"from": ["a later release"]}
+def test_a_container_keeps_the_devices_of_a_kind_that_is_new(sandbox, installed, sources, tmp_path_factory):
+    def without_gaudi(package):
+        kinds = package / "host/kinds/__init__.py"
+        kinds.write_text(kinds.read_text().replace("    Gaudis(),\n", ""))
 
-    senseless = [
-        lambda content: content.pop("assignment"),
-        lambda content: content.update(masked=[3]),
-        lambda content: content["assignment"].update(ports=[["a port without its number"]]),
-    ]
-    daemon, jobs = node.serve(policy=POLICY, program=installed.vsysfs), Jobs(node)
-    jobs.add()
-    edit_saved(record_of(node, jobs.containers[0]), add_unknown_fields)
-    edit_saved(node.sandbox.path("/run/vsysfs/policy.json"), add_unknown_fields)
-    lost = [node.start(7) for _ in senseless]
-    for container, edit in zip(lost, senseless, strict=True):
-        edit_saved(record_of(node, container), edit)
+    host = sandbox.folder / "host"
+    build(d.Description((d.Root(0, (d.Gpu(), d.Gaudi(), d.Gaudi())),), cores=1, gids=4, pkeys=2), host)
+    host.chmod(0o755)
+    with loaded_host(str(host)) as loaded:
+        sandbox.make_nodes(inventory := scan(loaded))
+    other, own = (gpu.address for gpu in inventory.gpus[1:])
+    installed.install(edited_source(tmp_path_factory, without_gaudi))
+    daemon = Daemon(sandbox, host=host, program=installed.vsysfs)
+    with Runtime(sandbox, hooks=installed.hooks(sandbox.folder / "wired")) as runc:
+        container = runc.start(devices=["/dev/accel/accel1"])
 
-    installed.install(sources["today"])
-    daemon.policy_file.unlink()  # only policy.json has it now
-    restart(daemon)
-    problems = daemon.status()["problems"]
-    for container, problem in zip(lost, problems, strict=True):
-        assert record_of(node, container).name in problem
-        wait_for(lambda c=container: not c.ls("/sys/class/infiniband"), "its view to be emptied")
-        container.remove()
-    jobs.add()
-    jobs.check(daemon)
-    assert {view["view"] for view in daemon.views().values()} == {"near"}
-    jobs.finish()
+        def found():
+            return container.ls("/sys/bus/pci/devices") & {other, own}
+
+        assert found() == {other, own}
+        installed.install(sources["today"])
+        daemon.cli("restart")
+        wait_for(lambda: found() == {own}, found)
+        container.sh("test -c /dev/accel/accel1")
+    assert daemon.stop() == 0 and "Traceback" not in daemon.log

@@ -1,4 +1,4 @@
-"""What users stored with the last release opens today, and the release opens what is stored today."""
+"""What users stored with the last release opens today."""
 
 import json
 import os
@@ -11,7 +11,6 @@ from tests.engines.compose import CHECKOUT as USERNETES_CHECKOUT
 from tests.engines.machine import Machine, lab_program
 
 ENGINES = ("podman", "crio", "containerd", "docker")
-UNIT = "/etc/systemd/system/vsysfs.service"
 RECORD = "/var/lib/vsysfs/installed.json"
 OPERATORS_FILES = {
     "/etc/containers/containers.conf": '[engine]\n# kept\nhooks_dir = [ "/opt/hooks" ]\n',
@@ -71,13 +70,11 @@ def test_the_releases_simulator_recipe_builds_the_same_host(today, my_host):
     assert hardware_of(new) == hardware_of(old)
 
 
-def test_each_version_replays_the_others_capture(release, today, my_host, tmp_path):
-    host, captures = my_host["release"], [tmp_path / "release.tar.gz", tmp_path / "today.tar.gz"]
-    for version, capture in zip((release, today), captures, strict=True):
-        version.run(version.vsysfs, "capture", capture, "--host", host)
-    for version in (release, today):
-        original, *replayed = version.reports(["devices", "--host", path] for path in (host, *captures))
-        assert [*map(hardware_of, replayed)] == [hardware_of(original)] * 2
+def test_the_releases_capture_replays(release, today, my_host, tmp_path):
+    host, capture = my_host["release"], tmp_path / "release.tar.gz"
+    release.run(release.vsysfs, "capture", capture, "--host", host)
+    original, replayed = today.reports(["devices", "--host", path] for path in (host, capture))
+    assert hardware_of(replayed) == hardware_of(original)
 
 
 @pytest.fixture
@@ -95,7 +92,7 @@ def for_each_engine(installed, machine, command, *options):
 
 @pytest.mark.parametrize(
     "versions",
-    [("release", "today"), ("release", "today", "today"), ("release", "today", "release")],
+    [("release", "today"), ("release", "today", "today")],
     ids="-".join,
 )
 def test_uninstall_restores_every_byte_whichever_version_installed(installed, sources, machine, versions):
@@ -104,27 +101,12 @@ def test_uninstall_restores_every_byte_whichever_version_installed(installed, so
     for_each_engine(installed, machine, "install", "--on-error", "skip")
     for version in versions[1:-1]:
         installed.install(sources[version])
-        unit = (machine / UNIT).read_text()
         for_each_engine(installed, machine, "install")
-        assert (machine / UNIT).read_text() == unit, "operators would be told to restart the daemon"
         hook = machine.json("/etc/vsysfs/crio/hooks.d/zz-vsysfs-createRuntime.json")["hook"]
         assert "--on-error skip" in " ".join(hook["args"])
     installed.install(sources[versions[-1]])
     assert all(report["changes"] for report in for_each_engine(installed, machine, "uninstall"))
     assert machine.snapshot() == before
-
-
-def test_a_new_install_takes_the_releases_poststop_hooks_out(release, today, machine):
-    def with_poststop():
-        return [path for path, content in machine.snapshot().items() if "poststop" in str(content)]
-
-    for_each_engine(release, machine, "install")
-    assert len(with_poststop()) > len(ENGINES)
-    site_spec = "/etc/containerd/vsysfs-base.json"  # once edited, it cannot simply be put back
-    machine.write({site_spec: (machine / site_spec).read_text() + "\n"})
-
-    for_each_engine(today, machine, "install")
-    assert with_poststop() == []
 
 
 def test_what_a_later_release_adds_to_installed_json_is_accepted_and_kept(today, machine):
@@ -152,9 +134,9 @@ def test_doctor_finds_the_releases_wiring_sound(node, installed, sources, machin
     sandbox.sh(f"mount --bind {machine / '/usr/local'} /usr/local; mkdir -p /etc/cdi")
     policy = sources["release"] / "policies/cdi.yaml"
     sandbox.run([installed.vsysfs, "cdi", policy, "--host", node.host, "--output", "/etc/cdi/vsysfs.json"])
-    daemon = node.serve(program=installed.vsysfs)
 
     installed.install(sources["today"])
+    daemon = node.serve(program=installed.vsysfs)
     report = daemon.cli("doctor", "--json", "--host", node.host, "--policy", policy, check=False).stdout
     found = [f for f in json.loads(report)["findings"] if f["check"] in ("hook", "daemon", "cdi")]
     assert [f["level"] for f in found] == ["ok"] * (len(ENGINES) + 2), found

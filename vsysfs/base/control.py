@@ -5,19 +5,16 @@ import socket
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from vsysfs.base.channel import Channel, Message, checked, close_all
 from vsysfs.base.errors import Failure, describe
-from vsysfs.base.protocol import Go, Keep, Typed, decode
+from vsysfs.base.processes import numbers_in
+from vsysfs.base.protocol import Typed
 
 WORKER_SOCKET = "control.sock"
 KEEPER_SOCKET = "keeper.sock"
 REQUEST_LIMIT = 65536
-#: In a keeper's store, the socket on which its worker serves metrics.
-METRICS_SOCKET = "metrics"
-
-#: The descriptors that a keeper holds, by name.
-Store = dict[str, list[int]]
 
 
 @contextmanager
@@ -30,11 +27,20 @@ def _address(folder: str | os.PathLike[str], name: str) -> Iterator[str]:
         os.close(fd)
 
 
+def remove_socket(folder: str, name: str) -> None:
+    """Remove a socket that a daemon has left. Any other file of that name is not ours, and stays."""
+    if (path := Path(folder, name)).is_socket():
+        path.unlink(missing_ok=True)
+
+
 def listen(folder: str, name: str) -> int:
+    """Return a new listening socket in the runtime folder. Raises OSError."""
+    remove_socket(folder, name)
     with _address(folder, name) as path, socket.socket(socket.AF_UNIX) as sock:
-        with suppress(FileNotFoundError):
-            os.unlink(path)
-        sock.bind(path)
+        try:
+            sock.bind(path)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, f"{folder}/{name}") from None
         os.chmod(path, 0o600)
         sock.listen(1024)
         return sock.detach()
@@ -74,21 +80,6 @@ def not_taken(request: Message) -> Failure:
     return Failure(f"this daemon does not take the request {str(request.get('op'))[:40]!r}")
 
 
-def receive_store(keeper: Channel, store: Store, timeout: float | None) -> Go:
-    """Add what a keeper sends to `store`, and return the message that ends it."""
-    while True:
-        fields, fds = keeper.receive(timeout)
-        match decode(checked(fields)):
-            case Keep(name):
-                store[name] = fds
-            case Go() as go:
-                return go
-
-
-def namespace(pid: int | str, kind: str) -> int:
-    return os.stat(f"/proc/{pid}/ns/{kind}").st_ino
-
-
 def check_peer(sock: socket.socket) -> int:
     """Return the peer's pid, or refuse it. Root in a container is root too, so its pid namespace counts."""
     pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
@@ -102,7 +93,6 @@ def check_peer(sock: socket.socket) -> int:
 def _pid_depth(pid: int | str) -> int:
     # Unlike ns/pid, this needs no right to trace the process.
     try:
-        with open(f"/proc/{pid}/status", "rb") as file:
-            return next(len(line.split()) for line in file if line.startswith(b"NSpid:"))
+        return len(numbers_in(pid, "status", "NSpid"))
     except OSError:
         return 0

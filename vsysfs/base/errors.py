@@ -17,6 +17,10 @@ class BadInput(Failure):
     exit_code = 2
 
 
+class Forbidden(Failure):
+    """The policy says in so many words that a container must not start."""
+
+
 class Exhausted(Failure):
     """No descriptor is left. It is no OSError, which much code takes to mean that a file is absent."""
 

@@ -1,63 +1,50 @@
-"""The files in the runtime folder that a new worker goes on from."""
+"""Files that exist only in memory, for as long as some process has their descriptors."""
 
+import fcntl
 import os
-from contextlib import suppress
-from pathlib import Path
+
+from vsysfs.base.linux import memfd_create
 
 
-class StateFiles:
-    """Reads and writes them by path. Each call raises OSError.
+def memory_file(data: bytes = b"") -> int:
+    """Return the descriptor of a new file with this content. Writes go to its end. Raises OSError."""
+    with open(memfd_create("vsysfs"), "wb") as file:
+        file.write(data)
+        file.flush()
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+        return os.dup(file.fileno())
 
-    The worker's subclass, in daemon/kept_files.py, also survives a folder that is full or deleted.
-    """
+
+def read_whole(fd: int) -> bytes:
+    return os.pread(fd, os.fstat(fd).st_size, 0)
+
+
+class MemoryFiles:
+    """Such files by name. A call that makes or writes one raises OSError."""
 
     def __init__(self) -> None:
-        self._open: dict[Path, int] = {}
+        self.fds: dict[str, int] = {}
 
-    def names(self, folder: Path) -> list[str]:
-        return os.listdir(folder) if folder.is_dir() else []
+    def __contains__(self, name: str) -> bool:
+        return name in self.fds
 
-    def exists(self, path: Path) -> bool:
-        return path in self._open or path.exists()
+    def read(self, name: str) -> bytes:
+        return read_whole(self.fds[name])
 
-    def read(self, path: Path) -> bytes:
-        return path.read_bytes()
+    def replace(self, name: str, data: bytes) -> None:
+        """Give a file its whole content in one step."""
+        self.adopt(name, memory_file(data))
 
-    def replace(self, path: Path, data: bytes) -> None:
-        """Write a whole file in one step. There is no fsync: no container outlives the kernel."""
-        os.close(write_whole(path, data))
-        self.close(path)
-
-    def append(self, path: Path, data: bytes) -> bool:
+    def append(self, name: str, data: bytes) -> bool:
         """Add to a file, and return whether all of the data fitted."""
-        if path not in self._open:
-            self._adopt(path, os.open(path, os.O_RDWR | os.O_APPEND))
-        return os.write(self._open[path], data) == len(data)
+        return os.write(self.fds[name], data) == len(data)
 
-    def close(self, path: Path) -> None:
-        if path in self._open:
-            os.close(self._open.pop(path))
+    def adopt(self, name: str, fd: int) -> None:
+        """Take a descriptor over, and close the one that had this name."""
+        if name in self.fds:
+            os.close(self.fds[name])
+        self.fds[name] = fd
 
-    def remove(self, path: Path) -> None:
-        self.close(path)
-        with suppress(OSError):  # a new worker removes what is left of a view whose process has gone
-            path.unlink()
-
-    def _adopt(self, path: Path, fd: int) -> None:
-        self.close(path)
-        self._open[path] = fd
-
-
-def write_whole(path: Path, data: bytes) -> int:
-    """Replace a file by way of a draft, and return a descriptor that appends to it."""
-    path.parent.mkdir(mode=0o700, exist_ok=True)
-    draft = path.with_name(f"{path.name}.new")
-    try:
-        with open(os.open(draft, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(data)
-            file.flush()
-            draft.replace(path)
-            return os.dup(file.fileno())
-    except OSError:
-        draft.unlink(missing_ok=True)
-        raise
+    def remove(self, name: str) -> None:
+        if name in self.fds:
+            os.close(self.fds.pop(name))

@@ -10,7 +10,7 @@ _DEPTH = 3
 _NO_DEVICES = frozenset({"pts", "shm", "mqueue", "hugepages"})
 _MAX_NAMES = 20_000  # in one folder: a volume is the workload's to fill
 NVIDIA_MAJOR, NVIDIA_MODESET_MINOR, NVIDIA_CTL_MINOR = 195, 254, 255
-_FIXED_MAJORS = {"nvidia": NVIDIA_MAJOR, "infiniband_verbs": 231}
+_FIXED_MAJORS = {"nvidia": NVIDIA_MAJOR, "infiniband_verbs": 231, "drm": 226, "accel": 261}
 #: A node as a file: its path, device number, permission bits, user and group.
 NodeFile = tuple[str, int, int, int, int]
 
@@ -78,4 +78,4 @@ def majors_of(*drivers: str) -> frozenset[int]:
 
 def managed_majors() -> frozenset[int]:
     """The majors of GPU and RDMA drivers: all that can be known of a node without an inventory."""
-    return majors_of("nvidia", "infiniband", "kfd", "habanalabs", "ucxi", "hfi1", "neuron")
+    return majors_of("nvidia", "infiniband", "kfd", "drm", "accel", "habanalabs", "ucxi", "hfi1", "neuron")

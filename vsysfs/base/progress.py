@@ -2,8 +2,8 @@
 
 import os
 import resource
-from contextlib import suppress
-from pathlib import Path
+
+from vsysfs.base.processes import Stat, descendants, numbers_in, stat_of
 
 #: How long a process may be stopped, as by SIGSTOP or a debugger, while others wait for it.
 STOPPED_SECONDS = 8
@@ -15,38 +15,23 @@ _STARVED_SHARE = 0.1
 SPARE_DESCRIPTORS = 64
 
 
-def _stat(folder: str) -> tuple[str, float]:
-    """Return the state letter and the CPU seconds of a process or thread, or "" and 0 if it is gone."""
+def _stat(pid: int | str) -> Stat:
     try:
-        fields = Path(folder, "stat").read_bytes().rpartition(b")")[2].split()
-        return fields[0].decode(), (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-    except (OSError, IndexError):
-        return "", 0
-
-
-def _threads(pid: int) -> list[str]:
-    try:
-        return [f"/proc/{pid}/task/{name}" for name in os.listdir(f"/proc/{pid}/task")]
-    except OSError:
-        return []
+        return stat_of(pid)
+    except OSError:  # it is gone
+        return Stat("", 0, 0, 0)
 
 
 def is_stopped(pid: int) -> bool:
-    return _stat(f"/proc/{pid}")[0] in ("T", "t")
+    return _stat(pid).state in ("T", "t")
 
 
 def is_runnable(pid: int) -> bool:
     """Return whether one of its threads runs, or waits for a CPU."""
-    return any(_stat(thread)[0] == "R" for thread in _threads(pid))
-
-
-def descendants(pid: int) -> list[int]:
-    """Return the children of a process's main thread and theirs, parents first."""
-    found = []
-    with suppress(OSError):
-        for child in map(int, Path(f"/proc/{pid}/task/{pid}/children").read_bytes().split()):
-            found += [child, *descendants(child)]
-    return found
+    try:
+        return any(_stat(f"{pid}/task/{thread}").state == "R" for thread in os.listdir(f"/proc/{pid}/task"))
+    except OSError:
+        return False
 
 
 class Patience:
@@ -58,13 +43,13 @@ class Patience:
 
     def __init__(self, pid: int, seconds: float, now: float, *, family: bool = False) -> None:
         self._pid, self._left, self._looked, self._family = pid, seconds, now, family
-        self._cpu = _stat(f"/proc/{pid}")[1]
+        self._cpu = _stat(pid).cpu_seconds
         self._stopped = 0.0
 
     def has_run_out(self, now: float) -> bool:
         """Return whether its time is up, or it has stayed stopped too long. Call about once a second."""
         tick, self._looked = min(now - self._looked, _LONGEST_TICK), now
-        previous, self._cpu = self._cpu, _stat(f"/proc/{self._pid}")[1]
+        previous, self._cpu = self._cpu, _stat(self._pid).cpu_seconds
         self._stopped = self._stopped + tick if is_stopped(self._pid) else 0
         pids = [self._pid, *(descendants(self._pid) if self._family else [])]
         if any(map(is_runnable, pids)):
@@ -78,8 +63,7 @@ def lack_of_descriptors(pid: int, role: str) -> str | None:
     try:
         limit = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
         # The size of its table is quick to read, and no less than what it uses.
-        with open(f"/proc/{pid}/status", "rb", buffering=0) as status:
-            used = int(status.read(4096).partition(b"\nFDSize:")[2].split()[0])
+        [used] = numbers_in(pid, "status", "FDSize")
         if limit - used < SPARE_DESCRIPTORS:
             used = len(os.listdir(f"/proc/{pid}/fd"))
     except (ProcessLookupError, FileNotFoundError, PermissionError):

@@ -1,29 +1,30 @@
-"""The messages between our processes, which may be of different releases.
+"""The messages on the daemon's sockets, and between a keeper and its worker.
 
 On the wire, each is a JSON object with its "op", its fields and "protocol", the version. A reader passes over
-fields that it does not know, so a new field needs only a default. The version rises only for a message that
-an earlier reader must not act on. One with no version, as the first release and hook.py send, is of the
-first. A reply is a plain object; see `error_message` in channel.py for that of a failure.
+fields that it does not know. A reply is a plain object; see `error_message` in channel.py for a failure's.
+
+A keeper and its worker always run the same release. These messages cross releases, and must not change:
+`HAND_OVER`, `Keep`, `Go` and `DONE` between two keepers, and `Step` from a plugin that was compiled earlier.
 """
 
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 VERSION = 1
-#: A field of READY. The keeper has this worker's state files, so the next worker needs no runtime folder.
-KEEPS_FILES = "keeps_files"
 
 
 class Op(StrEnum):
     """The messages that have no fields."""
 
     STATUS = "status"  # a command to the worker or the keeper
-    RESTART = "restart"  # a command to the keeper
+    RESTART = "restart"  # a command or the worker to the keeper: run the installed code
     GRANT = "grant"  # the hook to the worker, with the descriptor of a container's config
-    STOPPING = "stopping"  # to the worker, before all is detached: leave new containers alone
     WARM = "warm"  # a worker to its keeper: it has loaded its code, and waits for `Keep`s and `Go`
     READY = "ready"  # ... it serves
+    QUIET = "quiet"  # ... the command has exited, so let go of its standard error
+    FINISHED = "finished"  # ... there is nothing left to serve
     UNMOUNTED = "unmounted"  # ... the kernel has ended the connection
+    STOPPING = "stopping"  # a keeper to its worker: detach every container, and say `FINISHED`
     HAND_OVER = "hand-over"  # a new keeper to the old one: it waits for `Keep`s and `Go`
     DONE = "done"  # ... its worker serves
 
@@ -34,12 +35,7 @@ class Attach(NamedTuple):  # the hook to the worker, with descriptors of the con
     view: str | None = None
 
 
-class Release(NamedTuple):  # the hook to the worker
-    id: str
-    bundle: str
-
-
-class Step(NamedTuple):  # Slurm's plugin to the worker, with a pidfd and two files: see worker/slurm.py
+class Step(NamedTuple):  # Slurm's plugin to the worker, with a pidfd and two files: see frontends/slurm.py
     job: int
     step: int
     uid: int
@@ -56,11 +52,11 @@ class Locate(NamedTuple):  # a command to the worker, which answers with the "pa
     device: str
 
 
-class Detached(NamedTuple):  # `detach` to the worker, which answers once it has stopped mounting there
-    pid: int
+class DetachRequest(NamedTuple):  # `detach` to the worker, which answers with the "results"
+    names: list  # type: ignore[type-arg]  # of containers; empty for all
 
 
-class Keep(NamedTuple):  # to or from a keeper, with the descriptors that it stores under this name
+class Keep(NamedTuple):  # to or from a keeper, with the descriptor that it stores under this name
     name: str
 
 
@@ -69,20 +65,19 @@ class Drop(NamedTuple):  # a worker to its keeper
 
 
 class Go(NamedTuple):  # a keeper to its worker or its successor, after the last `Keep`
-    init: str  # the kernel's INIT request, in hex
+    init: str  # the kernel's INIT request, in hex. A successor reads nothing else
     answered: bool = True  # the kernel has its answer to that
-    first: bool = False  # no worker of this keeper has been ready yet
+    first: bool = False  # no worker of this daemon has been ready yet
+    stopping: bool = False  # `STOPPING` was meant for this worker too
     keeper_pid: int = 0
     replacements: int = 0
     lock_inode: int = 0  # tells this daemon's runtime folder from a later one at the same path
-    frees_port: bool = False  # the keeper shuts the socket "metrics" in its store when the worker ends
+    code_stamp: int = 0  # of the code that the keeper runs
     incident: str = ""  # a fault that the keeper has just mended, for `status`
 
 
-Typed = Op | Attach | Release | Step | Explain | Locate | Detached | Keep | Drop | Go
-_BY_OP = {
-    kind.__name__.lower(): kind for kind in (Attach, Release, Step, Explain, Locate, Detached, Keep, Drop, Go)
-}
+Typed = Op | Attach | Step | Explain | Locate | DetachRequest | Keep | Drop | Go
+_BY_OP = {kind.__name__.lower(): kind for kind in get_args(Typed) if kind is not Op}
 
 
 def encode(message: Typed) -> dict[str, Any]:

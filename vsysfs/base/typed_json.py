@@ -1,9 +1,7 @@
-"""Saves and reads dataclasses so that earlier and later releases can read them too.
+"""Turns dataclasses and named tuples into JSON values, and back.
 
-The first release dies on a field that it does not know. So `split` parts the fields into those that it knows
-and the "added" ones, which are stored where it does not look. To save something new, give `Record`,
-`Assignment` or `Settings` a field with a default. An earlier release drops the field, so the default must
-suit a view that is already running.
+A reader passes over the fields that it does not know. So a new field of something that is saved needs only
+a default, which must suit a view that is already running.
 """
 
 import types
@@ -11,45 +9,11 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-Fields = dict[str, Any]
-
-# What the first release knows. Never add a name to these, and never stop saving one that it requires.
-FIRST_RECORD = (
-    "slot token pid started id assignment name bundle born masked mount_points own_dev is_container "
-    "starting first_root applied dead_folder damaged"
-)
-FIRST_SETTINGS = (
-    "mode runtime_dir temporary host policy mountpoint assignment extra_gpus command_pid nri_socket metrics "
-    "node take_over"
-)
-_FIRST_ASSIGNMENT = (
-    "view gpus nvswitches ports bare_functions mad mad_only imex_channels nvswitch_nodes peermem peer_stubs "
-    "reasons"
-)
-
-
-def split(fields: Fields, first_names: str) -> tuple[Fields, Fields]:
-    """Return the fields that the first release knows, and the added ones. An assignment is split likewise."""
-    names = first_names.split()
-    first = {name: value for name, value in fields.items() if name in names}
-    added = {name: value for name, value in fields.items() if name not in names}
-    if first.get("assignment"):
-        first["assignment"], added["assignment"] = split(first["assignment"], _FIRST_ASSIGNMENT)
-    return first, added
-
-
-def join(first: Fields, added: Fields) -> Fields:
-    """Undo `split`."""
-    fields = {**added, **first}
-    if added.get("assignment"):
-        fields["assignment"] = join(first["assignment"], added["assignment"])
-    return fields
-
 
 def to_json(value: Any) -> Any:
-    """Return `value` with its dataclasses as dicts, and its sets as sorted lists."""
-    if hasattr(value, "__dataclass_fields__"):
-        return {name: to_json(field) for name, field in vars(value).items()}
+    """Return `value` with its dataclasses and named tuples as dicts, and its sets as sorted lists."""
+    if hasattr(value, "__match_args__"):
+        return {name: to_json(getattr(value, name)) for name in value.__match_args__}
     if isinstance(value, tuple):
         return tuple(map(to_json, value))
     return sorted(value) if isinstance(value, frozenset) else value

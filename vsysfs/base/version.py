@@ -1,6 +1,9 @@
-"""Which release of vsysfs this is."""
+"""Which release of vsysfs this is, and whether another has been installed since."""
 
+import os
+import zlib
 from functools import cache
+from pathlib import Path
 
 
 @cache
@@ -12,3 +15,17 @@ def installed_version() -> str:
         return version("vsysfs")
     except PackageNotFoundError:
         return "unknown"
+
+
+def code_stamp() -> int:
+    """Return a number that changes when a file of the package is replaced."""
+    package, stamp = Path(__file__).parents[1], 0
+    for folder, folders, names in os.walk(package):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(names):
+            try:
+                status = os.stat(f"{folder}/{name}")
+            except OSError:  # an upgrade is under way
+                continue
+            stamp = zlib.crc32(os.fsencode(f"{name} {status.st_size} {status.st_mtime_ns}"), stamp)
+    return stamp

@@ -1,9 +1,8 @@
 """The `vsysfs` command."""
 
-import gc
 import os
+import signal
 import sys
-from contextlib import AbstractContextManager, nullcontext
 
 from vsysfs.base.errors import Failure, describe
 from vsysfs.base.text import say
@@ -19,23 +18,16 @@ def _fill_closed_streams() -> None:
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
 
 
-def _head_start() -> AbstractContextManager[tuple[int, int]]:
-    """Start the worker of `run` before typer and pydantic load, which takes as long as the worker's start."""
-    gc.disable()  # collecting takes a tenth of the time to load our code, and this process ends in an `exec`
-    from vsysfs.launch.early_worker import early_worker
-
-    return early_worker()
-
-
 def main() -> None:
     exit_on_sigterm()
+    # With that signal ignored, the kernel would reap our children, and we could not wait for them.
+    ignores_sigchld = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
     first_word = "".join(sys.argv[1:2])
     try:
         _fill_closed_streams()
-        with _head_start() if first_word == "run" else nullcontext() as early_worker:
-            from vsysfs.cli.app import build_app
+        from vsysfs.cli.app import build_app
 
-            build_app(first_word)(prog_name="vsysfs", obj=early_worker)
+        build_app(first_word)(prog_name="vsysfs", obj=ignores_sigchld)
     except KeyboardInterrupt:  # as typer does, once it has loaded
         sys.exit(130)
     except (Failure, OSError) as error:

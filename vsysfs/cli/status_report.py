@@ -8,20 +8,18 @@ from vsysfs.policy.summary import LABELS, lost_by_cause
 
 
 def status_lines(report: Mapping[str, Any]) -> Iterator[str]:
-    """A worker of an earlier release tells less, and only that is shown."""
-    if "daemon_version" in report:
-        mode = ", audit only: it changes no new container" if report["audit"] else ""
-        yield f"vsysfs {report['daemon_version']}, policy: {report['policy'] or 'none'}{mode}"
+    mode = ", audit only: it changes no new container" if report["audit"] else ""
+    yield f"vsysfs {report['daemon_version']}, policy: {report['policy'] or 'none'}{mode}"
     for view in report["views"]:
         yield from _devices(view, "", "loses")
-    for container in report.get("audited", ()):
+    for container in report["audited"]:
         if container["refusal"]:
             yield f"{_title(container)}: audit: would be refused: {container['refusal']}"
         else:
             yield from _devices(container, ": audit: would get", "would lose")
-    for container in report.get("skipped", ()):
+    for container in report["skipped"]:
         yield f"{_title(container)}: skipped: {container['reason']}"
-    for container in report.get("detached", ()):
+    for container in report["detached"]:
         yield f"{_title(container)}: detached {container['reason']}"
 
 
@@ -31,7 +29,6 @@ def _title(container: Mapping[str, Any]) -> str:
 
 def _devices(view: Mapping[str, Any], heading: str, loses: str) -> Iterator[str]:
     yield _title(view) + (f", view {view['view']}" if view["view"] else "") + heading
-    view = {"gpu_names": view["gpus"], "adapters": view["rdma"], "functions": [], "lost": [], **view}
     for key, label in LABELS.items():
         if view[key] or label in ("gpus", "rdma"):
             yield f"  {label:<14}{' '.join(map(str, view[key])) or 'none'}"

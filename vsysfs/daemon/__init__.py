@@ -1,1 +1,1 @@
-"""The running daemon. keeper/ and worker/ are its two processes, and what they share lies beside them."""
+"""What the worker knows and does: its records and problems, and keeping each view true."""

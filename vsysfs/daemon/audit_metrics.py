@@ -15,7 +15,7 @@ def audit_metrics(status: WorkerStatus) -> Iterator[Metric]:
         "vsysfs_audited", "Containers, by what the policy would do", labels=["would"]
     )
     for would in ("keep", "lose", "refuse"):
-        audited.add_metric([would], status.outcomes[f"would {would}"])
+        audited.add_metric([would], status.records.counts[f"would {would}"])
     yield audited
     devices = GaugeMetricFamily(
         "vsysfs_audit_device",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import trio
 
-from vsysfs.base.errors import Failure, describe
+from vsysfs.base.errors import Exhausted, Failure, Forbidden, describe
 from vsysfs.base.nodes import managed_majors
 from vsysfs.base.runtime_dir import in_user_namespace
 from vsysfs.daemon.machine import Machine
@@ -59,10 +59,23 @@ class Decider:
             container = dataclasses.replace(container, pause=False)  # only its annotation says so
         return await self._choose(assign_container, container, container.nodes)
 
+    async def catch_up(self) -> None:
+        """Scan the host again if it has changed in a way that sends no event."""
+        if self.machine.outdated:
+            await self._rescan()
+
     def managed(self, nodes: frozenset[int]) -> frozenset[int]:
         """Return those of these device numbers that a view can hide."""
         known, imex = self.machine.planner.managed_nodes, self.machine.inventory.imex_major
         return frozenset(rdev for rdev in nodes if rdev in known or os.major(rdev) == imex)
+
+    def may_start_anyway(self, container: Container, error: Exception) -> bool:
+        """Return whether a container that cannot get its view starts without one.
+
+        It does if it has no GPU or adapter and has asked for none, unless the policy forbids it outright.
+        """
+        has_devices = self.managed(container.nodes) or container.netdevs or container.views
+        return not (has_devices or isinstance(error.__cause__, Forbidden))
 
     async def grant(self, container: Container) -> tuple[str | None, list[Node]]:
         """Return the name of the `grant: true` view that matches, if any, and the nodes that it grants."""
@@ -89,8 +102,10 @@ class Decider:
                 # `limit` selects among all of the host's ports.
                 inventory = machine.with_port_states(nodes, others=policy.limit is not None)
                 return choose(policy, container, machine.host, inventory, os.environ)
+            except Exhausted:  # which is no word of the policy's
+                raise
             except Failure as error:
-                raise Refused(describe(error)) from None
+                raise Refused(describe(error)) from error
 
         return await in_thread(work, "an adapter")
 

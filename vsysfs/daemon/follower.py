@@ -2,7 +2,7 @@
 
 import logging
 import posixpath
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import trio
 
@@ -10,9 +10,9 @@ from vsysfs.base.errors import Failure, describe
 from vsysfs.base.nodes import nvidia_names
 from vsysfs.base.runtime_dir import in_user_namespace
 from vsysfs.daemon.machine import Machine
-from vsysfs.daemon.problems import Faults
+from vsysfs.daemon.problems import DAEMON, Problems, fault
 from vsysfs.daemon.ticks import next_tick
-from vsysfs.daemon.views import Views
+from vsysfs.daemon.upkeep import Upkeep
 from vsysfs.fs.inodes import ROOT, Inode
 from vsysfs.fs.invalidate import Invalidator
 from vsysfs.fs.served import ServedView
@@ -70,12 +70,10 @@ def _touched_by(events: list[Event], rebuilt: list[ServedView]) -> Callable[[Ino
 
 class Follower:
     def __init__(
-        self, machine: Machine, views: Views, send: Callable[[bytes], Awaitable[None]], faults: Faults
+        self, machine: Machine, upkeep: Upkeep, invalidator: Invalidator, problems: Problems
     ) -> None:
-        self._machine = machine
-        self._views = views
-        self._invalidator = Invalidator(send)
-        self._faults = faults
+        self._machine, self._upkeep, self._views = machine, upkeep, upkeep.views
+        self._invalidator, self._problems = invalidator, problems
         self._events: list[Event] = []
         #: Removals whose folder was still there. The kernel announces one before it has finished it.
         self._unfinished: list[Event] = []
@@ -86,6 +84,9 @@ class Follower:
         self._overgrown: set[ServedView] = set()
         self._wake = trio.Event()
 
+    def _set_fault(self, topic: str, text: str | None) -> None:
+        self._problems.set(DAEMON, topic, fault(text))
+
     async def rescan(self) -> None:
         """Scan the host. New views see the result at once; the kernel's caches and the mounts follow."""
         try:
@@ -93,11 +94,11 @@ class Follower:
                 changed = await self._machine.rescan()
         except (Failure, OSError, trio.TooSlowError) as error:
             cause = "a driver does not answer" if isinstance(error, trio.TooSlowError) else describe(error)
-            self._faults.set("scan", f"the host cannot be scanned, so views may be out of date: {cause}")
+            self._set_fault("scan", f"the host cannot be scanned, so views may be out of date: {cause}")
             return
-        self._faults.set("scan", None)
-        for attached in self._views.by_pid.values():
-            attached.served.renew()
+        self._set_fault("scan", None)
+        for served in self._views.served.values():
+            served.renew()
         # The mounts can be out of date with the same inventory: a device may have left and returned.
         self._rescanned = True
         self._changed |= changed
@@ -111,10 +112,12 @@ class Follower:
         self._overgrown.add(served)
         self._wake.set()
 
-    async def renew(self, served: ServedView) -> None:
-        """Make one view anew, after a change of its assignment."""
+    async def renew(self, key: str) -> None:
+        """Make one view anew and bring its mounts into line, after a change of its assignment."""
+        served = self._views.served[key]
         served.renew()
         await self._invalidator.refresh([served], _cached)
+        await self._upkeep.catch_up(SCAN_SECONDS, key)
 
     async def _suspect_after(self, seconds: float) -> None:
         await trio.sleep(seconds)
@@ -138,9 +141,9 @@ class Follower:
                 self._wake = trio.Event()
                 try:
                     await self._catch_up()
-                    self._faults.set("views", None)
+                    self._set_fault("views", None)
                 except (Failure, OSError) as error:
-                    self._faults.set("views", f"views may be out of date: {describe(error)}")
+                    self._set_fault("views", f"views may be out of date: {describe(error)}")
                     await trio.sleep(_CHORE_SECONDS)
                     self.suspect_everything()
 
@@ -149,14 +152,16 @@ class Follower:
         rescanned, self._rescanned = self._rescanned, False
         events, self._events = self._events, []
         overgrown, self._overgrown = self._overgrown, set()
-        everyone = [attached.served for attached in self._views.by_pid.values()]
+        everyone = list(self._views.served.values())
         told = LOST not in events and len(events) <= _MAX_EVENTS
         # What the events name comes first: checking all that many views hold takes seconds.
         if events and told:
-            rebuilt = [a.served for a in self._views.by_pid.values() if a.record.assignment.pci_tree]
+            keys = [r.key for r in self._upkeep.records if r.view and r.view.assignment.pci_tree]
+            rebuilt = [served for served in everyone if served.name in keys]
             await self._invalidator.refresh(everyone, _touched_by(events, rebuilt))
         if changed or rescanned:
-            await self._views.apply_all()
+            self._upkeep.plan_again()
+            await self._upkeep.catch_up(SCAN_SECONDS)
         if changed or not told:
             await self._invalidator.refresh(everyone, _cached)
         await self._invalidator.refresh(overgrown, lambda inode: not inode.stable)
@@ -217,23 +222,22 @@ class Follower:
     async def _do_chores(self) -> None:
         while True:
             await next_tick(_CHORE_SECONDS)
-            if self._machine.on_probation or self._machine.outdated or "scan" in self._faults.current:
+            if self._machine.on_probation or self._machine.outdated or self._problems.get(DAEMON, "scan"):
                 await self.rescan()
             if (names := nvidia_names()) != self._nvidia_names:  # these come with no event
                 self._nvidia_names = names
                 await self.rescan()
-                await self._views.apply_all()
+                self._upkeep.plan_again()
             unfinished, self._unfinished = self._unfinished, []
             await self._handle(unfinished)
-            await self._views.apply_pending()
 
     async def _send_leftovers(self) -> None:
-        """Invalidate the folders of views that are gone, and whatever a notifier failed to."""
+        """Invalidate the folders of views that are gone, and whatever could not be invalidated earlier."""
         while True:
             await next_tick(_CHORE_SECONDS)
             closed, self._views.closed = self._views.closed, []
             await self._invalidator.notify([(ROOT, name) for name in closed])
             error = self._invalidator.error
-            self._faults.set(
-                "notifier", f"views may show removed devices: {describe(error)}" if error else None
+            self._set_fault(
+                "invalidation", f"views may show removed devices: {describe(error)}" if error else None
             )

@@ -1,7 +1,6 @@
-"""The worker's links to its keeper and its mounter. Neither can keep it waiting."""
+"""The worker's link to its keeper, which can never keep it waiting."""
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 
 import trio
@@ -10,7 +9,7 @@ from vsysfs.base.channel import Channel, Message, close_all
 from vsysfs.base.progress import Patience, is_stopped
 from vsysfs.base.protocol import Drop, Keep
 
-#: How long a keeper or a mounter may leave a message unread.
+#: How long a process may leave a message unread.
 UNREAD_SECONDS = 20
 
 
@@ -20,7 +19,7 @@ async def receive(channel: Channel) -> tuple[Message, list[int]]:
     return pulled
 
 
-class _Reader:
+class Reader:
     """The process at the other end of a channel."""
 
     def __init__(self, pid: int, channel: Channel) -> None:
@@ -28,7 +27,7 @@ class _Reader:
         self._patience: Patience | None = None
 
     def has_stopped_reading(self) -> bool:
-        """Call about once a second."""
+        """Return whether it has left a message unread for too long. Call about once a second."""
         if not self._channel.unread_share:
             self._patience = None
             return False
@@ -42,24 +41,29 @@ class KeeperLink:
     def __init__(self, channel: Channel, pid: int) -> None:
         channel.widen()
         self.channel, self.pid = channel, pid
-        self._reader = _Reader(pid, channel)
-        self._waiting: dict[str, tuple[Keep | Drop, list[int]]] = {}
+        self._reader = Reader(pid, channel)
+        self._waiting: dict[str, list[int]] = {}
 
-    def send(self, change: Keep | Drop, fds: Sequence[int] = ()) -> None:
+    def keep(self, name: str, fd: int) -> None:
+        self._send(name, [fd])
+
+    def drop(self, name: str) -> None:
+        self._send(name, [])
+
+    def _send(self, name: str, fds: list[int]) -> None:
         self.flush()
-        if self._waiting or not self._try(change, fds):
-            if change.name in self._waiting:
-                close_all(self._waiting.pop(change.name)[1])
-            self._waiting[change.name] = change, [os.dup(fd) for fd in fds]
+        if self._waiting or not self._try(name, fds):
+            close_all(self._waiting.pop(name, ()))
+            self._waiting[name] = [os.dup(fd) for fd in fds]
 
     def flush(self) -> None:
-        while self._waiting and self._try(*self._waiting[name := next(iter(self._waiting))]):
-            close_all(self._waiting.pop(name)[1])
+        while self._waiting and self._try(*next(iter(self._waiting.items()))):
+            close_all(self._waiting.pop(next(iter(self._waiting))))
 
-    def _try(self, change: Keep | Drop, fds: Sequence[int]) -> bool:
+    def _try(self, name: str, fds: list[int]) -> bool:
         with suppress(OSError):  # a user may have only so many descriptors on their way
             if self.channel.unread_share < 0.75:
-                self.channel.send(change, fds)
+                self.channel.send(Keep(name) if fds else Drop(name), fds)
                 return True
         return False
 

@@ -1,151 +1,129 @@
-"""State files that outlast a runtime folder that is full or deleted."""
+"""The worker's files. They lie in memory, and the keeper holds each for the next worker.
 
-import errno
+Those that a later daemon needs, the records and the policy, also have a copy in the runtime folder. So a
+folder that is full or deleted costs nothing for as long as the keeper lives.
+"""
+
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from vsysfs.base.control import Store
 from vsysfs.base.errors import describe
-from vsysfs.base.linux import memfd_create
-from vsysfs.base.memory_files import StateFiles, write_whole
-from vsysfs.base.protocol import Drop, Keep
+from vsysfs.base.memory_files import MemoryFiles
 from vsysfs.daemon.keeper_link import KeeperLink
+from vsysfs.keeper.folder import STATE, make_state_folder
+from vsysfs.keeper.store import FILE
 
-_KEPT = "file "
-_SUBFOLDERS = ("views", "roster", "skipped")
-#: Less room than this counts as none: one container's files may need as much.
+#: Begins the name of a file that has such a copy. The whole name is the copy's path in the runtime folder.
+SAVED = f"{STATE}/"
+#: Less room than this counts as none: one container's record may need as much.
 _LOW_BYTES = 256 << 10
 
 
-def _changed_at(folder: str) -> int:
+def saved_names(runtime_dir: str | Path) -> list[str]:
+    """Return the names of the copies that lie in a runtime folder."""
+    paths = (path for suffix in ("json", "detached") for path in Path(runtime_dir, STATE).glob(f"*.{suffix}"))
+    return [f"{SAVED}{path.name}" for path in paths]
+
+
+def write_copy(runtime_dir: str | Path, name: str, data: bytes) -> None:
+    """Replace a copy in one step. There is no fsync, because no container outlives the kernel."""
+    make_state_folder(runtime_dir)
+    draft = Path(runtime_dir, f"{name}.new")
     try:
-        return os.stat(folder).st_mtime_ns
-    except FileNotFoundError:
-        return 0
+        draft.write_bytes(data)
+        draft.replace(Path(runtime_dir, name))
+    finally:
+        draft.unlink(missing_ok=True)
 
 
-def _has_newer(path: Path, fd: int) -> bool:
-    """Return whether the file has been replaced by a worker that gave the keeper no copy."""
-    try:
-        return path.stat().st_mtime_ns > os.fstat(fd).st_mtime_ns
-    except OSError:
-        return False
+class KeptFiles(MemoryFiles):
+    def __init__(
+        self, keeper: KeeperLink, store: Mapping[str, int], runtime_dir: str | None, lock_inode: int
+    ) -> None:
+        """Take the files in `store`, and the copies that it lacks.
 
-
-class KeptFiles(StateFiles):
-    """Gives the keeper a descriptor of each file, which a new worker can read though the file is deleted.
-
-    What cannot be written to the folder goes to a file in memory, until `repair` succeeds.
-    `lock_inode` is that of the keeper's lock, if known. With another lock, the folder is another daemon's.
-    """
-
-    def __init__(self, folder: str, keeper: KeeperLink, store: Store, lock_inode: int = 0) -> None:
+        With no `runtime_dir`, there are no copies. `lock_inode` is that of the keeper's lock: if the folder
+        has another, it is another daemon's.
+        """
         super().__init__()
-        self._folder, self._keeper, self._lock_inode = Path(folder), keeper, lock_inode
-        self._tables: set[Path] = set()
-        #: When the folders had last changed, as of the last repair. None if a file is only in memory.
-        self._whole_at: list[int] | None = None
-        is_ours = self._is_ours()
-        for name in [name for name in store if name.startswith(_KEPT)]:
-            path = self._folder / name.removeprefix(_KEPT)
-            for fd in store.pop(name):
-                self._open[path] = fd
-                if is_ours and _has_newer(path, fd):
-                    self.close(path)
-        for name in _SUBFOLDERS:  # a journal is read only when its view is
-            self._hold_all(f"{name}/*")
+        self._keeper, self._folder, self._lock_inode = keeper, runtime_dir, lock_inode
+        self.fds = {name.removeprefix(FILE): fd for name, fd in store.items() if name.startswith(FILE)}
+        #: When the folder had last changed, as of the last repair. None if a copy is out of date.
+        self._whole_at: int | None = None
+        if folder := self._own_folder():
+            for name in set(saved_names(folder)) - self.fds.keys():
+                super().replace(name, Path(folder, name).read_bytes())
 
-    def _is_ours(self) -> bool:
-        try:
-            return self._lock_inode in (0, (self._folder / "lock").stat().st_ino)
-        except OSError:
-            return False
+    def _own_folder(self) -> str | None:
+        with suppress(OSError):
+            if self._folder and os.stat(f"{self._folder}/lock").st_ino == self._lock_inode:
+                return self._folder
+        return None
 
-    def _check_is_ours(self) -> None:
-        if not self._is_ours():
+    def adopt(self, name: str, fd: int) -> None:
+        super().adopt(name, fd)
+        self._keeper.keep(FILE + name, fd)
+
+    def replace(self, name: str, data: bytes) -> None:
+        super().replace(name, data)
+        if name.startswith(SAVED):
+            try:
+                self._write_copy(name)
+            except OSError:
+                self._whole_at = None
+
+    def _write_copy(self, name: str) -> None:
+        if (folder := self._own_folder()) is None:
             raise OSError("it was deleted, or another daemon has taken it")
+        write_copy(folder, name, self.read(name))
 
-    def _name(self, path: Path) -> str:
-        return f"{_KEPT}{path.relative_to(self._folder)}"
-
-    def _adopt(self, path: Path, fd: int) -> None:
-        super()._adopt(path, fd)
-        self._keeper.send(Keep(self._name(path)), [fd])
-
-    def names(self, folder: Path) -> list[str]:
-        parts = folder.parts  # `parent` would make a path for each file of each view
-        found = {path.name for path in self._open if path.parts[:-1] == parts}
-        with suppress(OSError):
-            found.update(os.listdir(folder) if self._is_ours() else ())
-        return sorted(found)
-
-    def read(self, path: Path) -> bytes:
-        if path not in self._open:
-            if not self._is_ours():
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-            self._adopt(path, os.open(path, os.O_RDWR | os.O_APPEND))
-        fd = self._open[path]
-        return os.pread(fd, os.fstat(fd).st_size, 0)
-
-    def _hold(self, path: Path) -> None:
-        """See that the keeper has a file, if there is one."""
-        if path not in self._open and self._is_ours():
+    def remove(self, name: str) -> None:
+        if name in self:
+            super().remove(name)
+            self._keeper.drop(FILE + name)
+        if name.startswith(SAVED) and (folder := self._own_folder()):
             with suppress(OSError):
-                self._adopt(path, os.open(path, os.O_RDWR | os.O_APPEND))
+                os.unlink(f"{folder}/{name}")
 
-    def _hold_all(self, pattern: str) -> None:
-        with suppress(OSError):
-            for path in self._folder.glob(pattern):
-                if path.suffix != ".new":  # a draft
-                    self._hold(path)
+    def rename_copy(self, old: str, new: str) -> None:
+        """Give a copy another name, which works even in a folder that is full."""
+        if folder := self._own_folder():
+            with suppress(OSError):
+                os.rename(f"{folder}/{old}", f"{folder}/{new}")
 
-    def replace(self, path: Path, data: bytes) -> None:
-        try:
-            fd = self._write(path, data)
-        except OSError:
-            self._whole_at = None
-            with open(memfd_create(path.name), "ab") as file:
-                file.write(data)
-                file.flush()
-                fd = os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDWR | os.O_APPEND)
-        self._adopt(path, fd)
-
-    def _write(self, path: Path, data: bytes) -> int:
-        self._check_is_ours()
-        return write_whole(path, data)
+    def has_copy(self, name: str) -> bool:
+        return (folder := self._own_folder()) is not None and os.path.exists(f"{folder}/{name}")
 
     def table(self, name: str, size: int) -> str:
-        """Return a path that opens a file of this size for mapping. No new daemon needs such a file."""
-        path = self._folder / name
-        self._hold(path)
-        if path not in self._open or os.fstat(self._open[path]).st_size < size:
-            self.replace(path, bytes(size))
-        self._tables.add(path)
-        return f"/proc/self/fd/{self._open[path]}"
-
-    def remove(self, path: Path) -> None:
-        if path in self._open:
-            self._keeper.send(Drop(self._name(path)))
-        super().remove(path)
+        """Return a path that opens a file of this size, for mapping."""
+        if name not in self or os.fstat(self.fds[name]).st_size < size:
+            self.replace(name, bytes(size))
+        return f"/proc/self/fd/{self.fds[name]}"
 
     def repair(self) -> str | None:
-        """Write each file that the folder lacks. Return what is wrong with the folder, if anything."""
-        self._hold_all("roster/*.detached")  # which `vsysfs detach` writes
+        """Write the copies that are missing or out of date. Return what is wrong with the folder, if any."""
+        if self._folder is None:
+            return None
         try:
-            self._check_is_ours()
             room = os.statvfs(self._folder)
             lacks_bytes = room.f_blocks and room.f_bavail * room.f_frsize < _LOW_BYTES
             if lacks_bytes or (room.f_files and not room.f_favail):
                 raise OSError("it is full")
-            changed_at = [_changed_at(f"{self._folder}/{name}") for name in (".", *_SUBFOLDERS)]
             # A file that leaves changes its folder. To look at each every second would cost with many views.
-            if changed_at != self._whole_at:
-                for path, fd in list(self._open.items()):
-                    if not os.fstat(fd).st_nlink and path not in self._tables:
-                        self._adopt(path, self._write(path, self.read(path)))
-                self._whole_at = changed_at
+            if self._whole_at != self._changed_at():
+                for name in [name for name in self.fds if name.startswith(SAVED)]:
+                    if self._whole_at is None or not self.has_copy(name):
+                        self._write_copy(name)
+                self._whole_at = self._changed_at()
         except OSError as error:
             harm = "if the keeper dies now, running containers may lose their views"
             return f"cannot save to the runtime folder {self._folder} ({describe(error)}): {harm}"
         return None
+
+    def _changed_at(self) -> int:
+        try:
+            return os.stat(f"{self._folder}/{STATE}").st_mtime_ns
+        except FileNotFoundError:
+            return 0

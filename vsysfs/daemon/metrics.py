@@ -25,7 +25,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("vsysfs_views", "Views that are being served", len(self._filesystem.views))
         yield GaugeMetricFamily(
-            "vsysfs_problems", "Problems that `status` lists", len(self._status.problems())
+            "vsysfs_problems", "Problems that `status` lists", len(self._status.problems.current())
         )
         yield CounterMetricFamily("vsysfs_requests", "Filesystem requests", self._filesystem.requests)
         yield CounterMetricFamily("vsysfs_scans", "Scans of the host", self._machine.scans)
@@ -34,7 +34,7 @@ class Metrics(Collector):
         )
         containers = CounterMetricFamily("vsysfs_containers", "Containers, by outcome", labels=["outcome"])
         for outcome in ("attached", "skipped", "refused", "failed", "missed", "detached", "audited"):
-            containers.add_metric([outcome], self._status.outcomes[outcome])
+            containers.add_metric([outcome], self._status.records.counts[outcome])
         yield containers
         yield from audit_metrics(self._status)
 

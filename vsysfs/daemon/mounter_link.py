@@ -10,15 +10,19 @@ import trio
 from vsysfs.base.channel import Channel, Message, bare_python, checked
 from vsysfs.base.errors import Failure, describe
 from vsysfs.base.linux import memfd_create
-from vsysfs.base.progress import Patience
+from vsysfs.daemon.keeper_link import Reader, receive
 from vsysfs.fs.mounting import PRIVATE_PATH
 from vsysfs.mounts.plan import INVALIDATION_SECONDS, JOB_SECONDS, Detach, Outcome, Place, Plan, Visit
 
-#: How long the mounter may leave a job unread.
-UNREAD_SECONDS = 20
+#: How long a job waits for the daemon to be renewed. A front end whose worker ends asks the next one.
+_RENEWAL_SECONDS = 20
 _UNFINISHED = "the mounter did not finish"
 
 _T = TypeVar("_T")
+
+
+class _OtherRelease(Failure):
+    """A new mounter would not be of this process's release."""
 
 
 class Mounter:
@@ -26,13 +30,16 @@ class Mounter:
 
     `mountpoint` is where the FUSE mount is, or `home` the namespace in which it is private. A mounter that
     only detaches needs neither. Each job raises Failure, and is tried once more if the mounter died with it.
+    `may_restart` is asked before a second mounter is started, and says whether the installed code is ours.
     """
 
-    def __init__(self, mountpoint: str | None, home: int | None) -> None:
+    def __init__(
+        self, mountpoint: str | None, home: int | None, may_restart: Callable[[], bool] = lambda: True
+    ) -> None:
         self._home = () if home is None else (home,)
         self._args = [mountpoint or PRIVATE_PATH, *map(str, self._home)]
-        self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
-        self._patience: Patience | None = None
+        self._may_restart, self._has_started = may_restart, False
+        self._running: tuple[subprocess.Popen[bytes], Channel, Reader] | None = None
 
     def start(self) -> None:
         """Start the mounter unless it runs. Raises OSError."""
@@ -41,21 +48,16 @@ class Mounter:
     def stop(self) -> None:
         """Tell the mounter to exit once it has finished its jobs."""
         if self._running:
-            (process, jobs), self._running, self._patience = self._running, None, None
+            (process, jobs, _), self._running = self._running, None
             jobs.close()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.5)
 
     def end_if_stuck(self) -> bool:
         """Kill a mounter that takes no job, and return whether it was killed. Call about once a second."""
-        if not (self._running and self._running[1].unread_share):
-            self._patience = None
+        if not (self._running and self._running[2].has_stopped_reading()):
             return False
-        process, now = self._running[0], trio.current_time()
-        self._patience = self._patience or Patience(process.pid, UNREAD_SECONDS, now)
-        if not self._patience.has_run_out(now):
-            return False
-        process.kill()
+        self._running[0].kill()
         self.stop()
         return True
 
@@ -100,6 +102,8 @@ class Mounter:
     def _jobs(self) -> Channel:
         if self._running is None or self._running[0].poll() is not None:
             self.stop()
+            if self._has_started and not self._may_restart():
+                raise _OtherRelease("the mounter has died, and the installed code does not load")
             ours, theirs = Channel.pair()
             ours.widen()
             with theirs:
@@ -110,7 +114,7 @@ class Mounter:
                     stderr=subprocess.DEVNULL,
                     pass_fds=self._home,
                 )
-            self._running = process, ours
+            self._running, self._has_started = (process, ours, Reader(process.pid, ours)), True
         return self._running[1]
 
     def _visit(self, place: Place, *, wants_sysfs: bool) -> Channel:
@@ -131,9 +135,8 @@ class Mounter:
 
 
 async def _answer(job: Channel) -> tuple[Message, list[int]]:
-    while (pulled := job.pull()) is None:
-        await trio.lowlevel.wait_readable(job.fileno())
-    return checked(pulled[0]), pulled[1]
+    message, fds = await receive(job)
+    return checked(message), fds
 
 
 async def _twice(work: Callable[[], Awaitable[_T]], seconds: float) -> _T:
@@ -144,6 +147,9 @@ async def _twice(work: Callable[[], Awaitable[_T]], seconds: float) -> _T:
                 return await work()
         except (EOFError, ConnectionError):
             continue
+        except _OtherRelease:
+            await trio.sleep(_RENEWAL_SECONDS)
+            raise
         except trio.TooSlowError:
             break
         except OSError as error:

@@ -6,7 +6,7 @@ An earlier release passed through the kinds of device that it did not know, so i
 from contextlib import closing
 from dataclasses import replace
 
-from vsysfs.daemon.records import Record
+from vsysfs.daemon.record import Record
 from vsysfs.host.inventory import Inventory, Node
 from vsysfs.host.kinds import KIND_NAMED
 from vsysfs.host.tree import Host, Tree
@@ -14,23 +14,24 @@ from vsysfs.host.tree import Host, Tree
 
 def with_new_kinds(record: Record, host: Host, inventory: Inventory) -> Record:
     """Return a saved view, with those devices of newer kinds whose nodes its job has."""
-    new = {address for address, kind in inventory.kinds.items() if kind not in record.kinds}
-    if not (new and record.pid) or record.damaged:
+    view, process = record.view, record.process
+    new = {address for address, kind in inventory.kinds.items() if view and kind not in view.kinds}
+    if not (new and view and process) or view.is_unknown:
         return record
     from vsysfs.policy.selection.devices import of_split_gpus  # these load slowly, and readers are waiting
     from vsysfs.policy.selection.grants import granted_by
 
     nodes = [node for device in inventory.devices if device.address in new for node in device.nodes]
     # What is in /dev/infiniband was decided already, and may be a file of the view that is not served yet.
-    nodes = [node for node in nodes if not node.path.startswith("infiniband/") and _has(record.pid, node)]
-    had, old = granted_by({node.rdev for node in nodes}, host, inventory), record.assignment
+    nodes = [node for node in nodes if not node.path.startswith("infiniband/") and _has(process.pid, node)]
+    had, old = granted_by({node.rdev for node in nodes}, host, inventory), view.assignment
     assignment = replace(
         old,
         gpus=old.gpus | had.gpus,
         partitions=old.partitions | of_split_gpus(had.partitions, inventory),
         ports=old.ports | had.ports,
     )
-    return replace(record, assignment=assignment, kinds=tuple(KIND_NAMED))
+    return replace(record, view=replace(view, assignment=assignment, kinds=tuple(KIND_NAMED)))
 
 
 def _has(pid: int, node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""The policy in force. It is saved with its topology, for a new worker, whatever becomes of the files."""
+"""The policy in force. It is saved with its topology, so it lasts whatever becomes of their files."""
 
 import base64
 import logging
@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 import trio
 
 from vsysfs.base.errors import Failure, describe
-from vsysfs.base.memory_files import StateFiles
-from vsysfs.base.typed_json import to_json
-from vsysfs.daemon.records import read_saved, write_saved
+from vsysfs.base.memory_files import MemoryFiles
+from vsysfs.daemon import saved as envelope
+from vsysfs.daemon.kept_files import SAVED
+from vsysfs.daemon.problems import DAEMON, Problem, Problems, fault
 
 if TYPE_CHECKING:
     from vsysfs.policy.file.model import Policy
@@ -22,11 +23,13 @@ log = logging.getLogger(__name__)
 
 #: After this long, a read of the policy is reported. It still counts if it ends later.
 READ_SECONDS = 10
+POLICY_FILE = f"{SAVED}policy.json"
+VERSION = 1
 
 
 @dataclass(frozen=True)
-class _SavedPolicy:
-    """policy.json. Every release passes over the fields in it that it does not know."""
+class SavedPolicy:
+    """The last good policy."""
 
     path: str
     text: str | None  # in base64
@@ -47,15 +50,26 @@ def _decoded(text: str | None) -> bytes | None:
 class Policies:
     """Only new containers need the policy, so a new worker serves its views before it imports the parser."""
 
-    def __init__(self, path: str | None, runtime_dir: str, files: StateFiles | None = None) -> None:
-        self._path = Path(path) if path else None
-        self._saved_path, self._files = Path(runtime_dir, "policy.json"), files or StateFiles()
-        self._saved: _SavedPolicy | None = None
+    def __init__(self, path: str | None, files: MemoryFiles, problems: Problems) -> None:
+        """Take up the saved policy, if it is that of `path`. This parses nothing yet."""
+        self._path, self._files, self._problems = Path(path) if path else None, files, problems
+        self._saved: SavedPolicy | None = None
         self._current: Policy | None = None
         self._reading = trio.CancelScope()
         self.extra_gpus: frozenset[tuple[int, int]] = frozenset()
-        #: Why no policy is in force, so that no new container can be decided on.
-        self.fault: str | None = None
+        try:
+            if POLICY_FILE in files:
+                saved = envelope.unpack(files.read(POLICY_FILE), SavedPolicy, VERSION, POLICY_FILE)
+                if saved.path == str(self._path):
+                    self._remember(saved)
+        except Failure as error:
+            log.error("%s; reading the policy again", describe(error))
+
+    @property
+    def fault(self) -> str | None:
+        """Why no policy is in force, so that no new container can be decided on."""
+        problem = self._problems.get(DAEMON, "no policy")
+        return problem.text if problem else None
 
     @property
     def current(self) -> "Policy":
@@ -76,43 +90,41 @@ class Policies:
         """Whether the policy only audits. That is known even while it cannot be parsed."""
         return self._current.audit if self._current else bool(self._saved and self._saved.audit)
 
-    @property
-    def problem(self) -> str | None:
-        """Why the file is not the policy in force."""
-        return self._saved.problem if self._saved else None
+    def load(self, *, has_containers: bool) -> None:
+        """Put the file in force, as a new daemon does.
 
-    def load(self) -> None:
-        """Put the file in force, and save it. Raises Failure, and then changes nothing."""
-        self._adopt(*self._parse_file())
-
-    def resume(self) -> None:
-        """Take up the saved policy. This neither parses it nor opens a file of the user's."""
+        A bad file must not cost running containers their views, nor keep new ones from starting. So this
+        raises Failure only if there is neither a container nor a saved policy to go on with.
+        """
         try:
-            saved = read_saved(self._saved_path, _SavedPolicy, self._files)
+            self._adopt(*self._parse_file())
         except Failure as error:
-            log.error("%s; reading the policy again", describe(error))
-            return
-        if saved.path == str(self._path):  # or it was saved by a daemon that failed to take over
-            self._saved, self.extra_gpus = saved, saved.extra_gpus
+            if not (self._saved or has_containers):
+                raise
+            if self._saved:
+                self._keep_old(describe(error))
 
     def check_saved(self) -> None:
-        """Raises Failure if a running daemon's policy is one that this release refuses."""
-        if self._saved_path.exists():
-            self.resume()
+        """Raise Failure if the saved policy is one that this release refuses."""
+        if self._saved:
             self._parse_saved()
 
     async def prepare(self) -> None:
-        """Parse the policy after `resume`. Until this or a reload has succeeded, `fault` says why not."""
+        """Parse the saved policy, or else the file. Until there is a policy, `fault` says why not."""
         if self._current is not None:
             return
-        self.fault = self.fault or "no policy is in force: it is still being read"
+        if not self.fault:
+            self._set_fault("no policy is in force: it is still being read", quietly=True)
         try:
             found = await trio.to_thread.run_sync(self._parse_saved_or_file, abandon_on_cancel=True)
         except (Failure, ImportError) as error:
-            self.fault = self.fault and f"no policy is in force: {describe(error)}"
+            self._set_fault(self.fault and f"no policy is in force: {describe(error)}")
         else:
             if self.fault:  # or a reload has come first
                 self._adopt(*found)
+
+    def _set_fault(self, text: str | None, *, quietly: bool = False) -> None:
+        self._problems.set(DAEMON, "no policy", fault(text), quietly=quietly)
 
     async def reload(self, then: Callable[[], Awaitable[None]]) -> None:
         """Read the file again, and call `then` if it is in force. A later call ends an earlier one's wait."""
@@ -141,46 +153,54 @@ class Policies:
             self._save(replace(self._saved, problem=problem))
         log.error("%s", problem)
 
-    def _adopt(self, policy: "Policy", saved: _SavedPolicy) -> None:
-        self._current, self.extra_gpus, self.fault = policy, policy.extra_gpus, None
+    def _adopt(self, policy: "Policy", saved: SavedPolicy) -> None:
+        self._current = policy
+        self._set_fault(None, quietly=True)
         if saved != self._saved:
             self._save(saved)
 
-    def _save(self, saved: _SavedPolicy) -> None:
-        self._saved = saved
+    def _save(self, saved: SavedPolicy) -> None:
         try:
-            write_saved(self._saved_path, to_json(saved), files=self._files)
+            if self._path:
+                self._files.replace(POLICY_FILE, envelope.pack(saved, VERSION))
+            else:
+                self._files.remove(POLICY_FILE)
         except OSError as error:
             problem = f"the policy is in force, but a new worker would lack it: {describe(error)}"
-            self._saved = replace(saved, problem=saved.problem or problem)
+            saved = replace(saved, problem=saved.problem or problem)
             log.error("%s", problem)
+        self._remember(saved)
+
+    def _remember(self, saved: SavedPolicy) -> None:
+        self._saved, self.extra_gpus = saved, saved.extra_gpus
+        self._problems.set(DAEMON, "policy", Problem(saved.problem) if saved.problem else None, quietly=True)
 
     # These change nothing, so a thread that is left behind in one does no harm.
 
-    def _parse_file(self) -> tuple["Policy", _SavedPolicy]:
+    def _parse_file(self) -> tuple["Policy", SavedPolicy]:
         from vsysfs.policy.file.load import read_policy
 
         return self._parse(read_policy(self._path) if self._path else None, None)
 
-    def _parse_saved(self) -> tuple["Policy", _SavedPolicy]:
+    def _parse_saved(self) -> tuple["Policy", SavedPolicy]:
         if (saved := self._saved) is None:
             return self._parse_file()
         policy, again = self._parse(_decoded(saved.text), _decoded(saved.topology))
         return policy, replace(again, problem=saved.problem)
 
-    def _parse_saved_or_file(self) -> tuple["Policy", _SavedPolicy]:
+    def _parse_saved_or_file(self) -> tuple["Policy", SavedPolicy]:
         with suppress(Failure):  # another release may have saved it
             return self._parse_saved()
         found = self._parse_file()
         log.warning("the saved policy cannot be used, so %s was read again", self._path)
         return found
 
-    def _parse(self, text: bytes | None, topology: bytes | None) -> tuple["Policy", _SavedPolicy]:
+    def _parse(self, text: bytes | None, topology: bytes | None) -> tuple["Policy", SavedPolicy]:
         import vsysfs.policy.selection.decide  # noqa: F401 (or the first container would wait for it, and all readers)
         from vsysfs.policy.file.load import parse_policy
         from vsysfs.policy.file.model import Policy
 
         policy = Policy() if self._path is None or text is None else parse_policy(text, self._path, topology)
         topology = policy.topology.text if policy.topology else None
-        saved = _SavedPolicy(str(self._path), _encoded(text), policy.extra_gpus, _encoded(topology))
+        saved = SavedPolicy(str(self._path), _encoded(text), policy.extra_gpus, _encoded(topology))
         return policy, replace(saved, audit=policy.audit)

@@ -1,161 +1,110 @@
-"""What the daemon saves, so that a new worker or a new daemon can go on with running containers."""
+"""The one table of containers. `status` and the metrics read only this and the table of problems."""
 
-import dataclasses
-import json
-import re
-import zlib
-from dataclasses import dataclass
-from enum import Enum, auto
-from pathlib import Path
-from typing import TypeVar, cast
+import random
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
-from vsysfs.base.errors import Exhausted, Failure, describe, raise_if_exhausted
-from vsysfs.base.memory_files import StateFiles
-from vsysfs.base.nodes import NodeFile
-from vsysfs.base.typed_json import FIRST_RECORD, Fields, from_json, join, split, to_json
-from vsysfs.policy.assignment import Assignment
-
-_T = TypeVar("_T")
-
-VERSION = 1
-_NAME = re.compile(r"(\d+)-([0-9a-f]+)-(\d+)-(\d+)\.json")
-#: What runtimes mask in the folders that a view covers.
-USUAL_MASKS = ("/sys/dev/block", "/sys/devices/virtual/powercap")
+from vsysfs.base.errors import Failure
+from vsysfs.base.memory_files import MemoryFiles
+from vsysfs.base.processes import ProcessId
+from vsysfs.daemon.kept_files import KeptFiles
+from vsysfs.daemon.problems import Problems
+from vsysfs.daemon.record import Record, as_detached, file_name, folder_mark, key_in, new_key, unpack_record
+from vsysfs.daemon.unknown_views import with_damaged_record
+from vsysfs.fs.operations import SLOTS
 
 
-class Phase(Enum):
-    """How far a saved view has got. It follows from the record, so every release's records have one."""
-
-    STARTING = auto()  # nothing is mounted for certain, and a hook holds the container back
-    DECIDED = auto()  # likewise, but with no hook that would ask again
-    SERVING = auto()  # its mounts are in place
-    ORPHANED = auto()  # its mounts are those of a daemon that died
-
-
-@dataclass(frozen=True)
-class Record:
-    """One view. The first four fields are also in its file's name, which outlasts damage to the file.
-
-    Before you add a field here or to `Assignment`, read compatible.py.
-    """
-
-    slot: int
-    token: str  # makes the view's folder unguessable
-    pid: int  # 0 for `vsysfs mount`
-    started: int  # the process's start time, which tells it from a later one with its pid
-    id: str
-    assignment: Assignment
-    name: str = ""
-    bundle: str = ""
-    born: int = 0
-    masked: tuple[str, ...] = ()
-    #: Paths below /sys that something is mounted on.
-    mount_points: tuple[str, ...] = ()
-    own_dev: bool = False
-    is_container: bool = True
-    #: Its hook has not been answered, and may ask again until the process has left `first_root`.
-    starting: bool = False
-    first_root: int | None = None
-    #: A checksum of the plan that was last applied; None until one is.
-    applied: int | None = None
-    #: The folder that it had under a daemon that died, whose covers are still to be replaced.
-    dead_folder: str | None = None
-    damaged: bool = False
-    #: Its process ran before the view was mounted.
-    late: bool = False
-    #: The view of `vsysfs run`, which stays for the children that outlive its process.
-    for_command: bool = False
-    for_step: bool = False  # the view of a Slurm step
-    renumbered: bool = False  # its variables count only the view's GPUs, so `detach` must not add others
-    #: The managed nodes that it had in its own /dev, for `detach` to give back. None if not known.
-    dev_nodes: tuple[NodeFile, ...] | None = None
-    #: The names of the kinds of device that `assignment` was decided for. The default is the first release's.
-    kinds: tuple[str, ...] = ("nvidia", "drm", "nvswitch", "imex", "verbs")
-    #: What the runtime makes read-only, of /sys and below.
-    read_only: tuple[str, ...] = ("/sys",)
-
-    @property
-    def phase(self) -> Phase:
-        if self.applied is not None:
-            return Phase.SERVING
-        return Phase.STARTING if self.starting else Phase.ORPHANED if self.dead_folder else Phase.DECIDED
-
-    @property
-    def folder(self) -> str:
-        return f"{self.slot}-{self.token}"
-
-    @property
-    def file_name(self) -> str:
-        return f"{self.folder}-{self.pid}-{self.started}.json"
-
-
-def checksum(value: object) -> int:
-    return zlib.crc32(json.dumps(value, sort_keys=True).encode())
-
-
-def write_saved(
-    path: Path, content: Fields, added: Fields | None = None, files: StateFiles | None = None
-) -> None:
-    """Replace a state file in one step.
-
-    `added` holds the fields that the first release must not see: it reads only "content".
-    """
-    saved = {"version": VERSION, "checksum": checksum(content), "content": content}
-    if added:
-        saved |= {"added_checksum": checksum(added), "added": added}
-    (files or StateFiles()).replace(path, json.dumps(saved).encode())
-
-
-def read_saved(path: Path, kind: type[_T], files: StateFiles | None = None) -> _T:
-    """Return a state file as the dataclass `kind`. Raises Failure if it is damaged or does not fit."""
-    try:
-        saved = json.loads((files or StateFiles()).read(path))
-        if saved["version"] != VERSION:
-            raise Failure(
-                f"the state file {path} has version {saved['version']}, and this release reads {VERSION}"
-            )
-        content, added = saved["content"], saved.get("added", {})
-        if saved["checksum"] == checksum(content) and (
-            not added or saved["added_checksum"] == checksum(added)
-        ):
-            return cast(_T, from_json(kind, join(content, added)))
-    except OSError as error:
-        raise_if_exhausted(error)
-        raise Failure(describe(error)) from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        pass
-    raise Failure(f"the state file {path} is damaged")
+def read_records(files: MemoryFiles, runtime_dir: str) -> list[Record]:
+    """Return the saved records, oldest first. A view whose record is damaged gets one with no device."""
+    found: dict[str, Record | None] = {}
+    for name in sorted(files.fds, reverse=True):  # so that "KEY.detached" overrules "KEY.json"
+        if key := key_in(name):
+            try:
+                found[key] = unpack_record(name, files.read(name), runtime_dir)
+            except Failure as error:
+                stand_in = with_damaged_record(key, str(error))
+                found[key] = stand_in and (stand_in if name == stand_in.file_name else as_detached(stand_in))
+    return sorted(filter(None, found.values()), key=lambda r: r.process.started if r.process else 0)
 
 
 class Records:
-    def __init__(self, runtime_dir: str, files: StateFiles | None = None) -> None:
-        self.runtime_dir = runtime_dir
-        self._folder = Path(runtime_dir, "views")
-        self.files = files or StateFiles()
+    """Saves each change, and keeps a record's problem in step with its outcome. Any thread may read it."""
 
-    def journal(self, record: Record) -> str:
-        return str(self._folder / f"{record.folder}.inodes")
+    def __init__(self, files: KeptFiles, problems: Problems, runtime_dir: str) -> None:
+        self._files, self._problems, self._runtime_dir = files, problems, runtime_dir
+        self._by_key: dict[str, Record] = {}
+        self._mark = folder_mark(runtime_dir)
+        # The kernel may still hold the inodes of views that earlier workers served and ended.
+        self._last_slot = random.randrange(SLOTS)
+        #: What has become of containers since this worker started, by the labels of the metrics.
+        self.counts: Counter[str] = Counter()
 
-    def save(self, record: Record) -> None:
-        write_saved(self._folder / record.file_name, *split(to_json(record), FIRST_RECORD), self.files)
+    def load(self) -> None:
+        """Take up the saved records."""
+        for record in read_records(self._files, self._runtime_dir):
+            self._enter(record)
+        in_use = {record.file_name for record in self}
+        for name in [name for name in self._files.fds if key_in(name) and name not in in_use]:
+            self._files.remove(name)
 
-    def remove(self, record: Record) -> None:
-        self.files.remove(self._folder / record.file_name)
-        self.files.remove(Path(self.journal(record)))
+    def __iter__(self) -> Iterator[Record]:
+        return iter(list(self._by_key.values()))
 
-    def load(self) -> list[tuple[Record, str | None]]:
-        """Each record, with what is wrong with its file. A damaged one is a view with no device."""
-        loaded: list[tuple[Record, str | None]] = []
-        for match in filter(None, map(_NAME.fullmatch, self.files.names(self._folder))):
-            try:
-                record = read_saved(self._folder / match[0], Record, self.files)
-                if record.id == "run" and not record.is_container:  # as the first release tells it
-                    record = dataclasses.replace(record, for_command=True)
-                loaded.append((record, None))
-            except Exhausted:
-                raise
-            except Failure as error:
-                slot, token, pid, started = int(match[1]), match[2], int(match[3]), int(match[4])
-                blank = Record(slot, token, pid, started, f"pid-{pid}", Assignment(peermem="never"))
-                loaded.append((dataclasses.replace(blank, masked=USUAL_MASKS, damaged=True), str(error)))
-        return sorted(loaded, key=lambda pair: pair[0].slot)
+    def __len__(self) -> int:
+        return len(self._by_key)
+
+    def get(self, key: str) -> Record | None:
+        return self._by_key.get(key)
+
+    def of_process(self, process: ProcessId) -> Record | None:
+        return next((record for record in self if record.process == process), None)
+
+    def with_id(self, id: str) -> Record | None:
+        """Return the record with an id of NRI's. A hook's ids are unique only within one runtime's folder."""
+        return next((record for record in self if record.id == id), None)
+
+    def new_key(self) -> str:
+        taken = {0, *(record.slot for record in self)}  # 0 is for a view that is the whole mount
+        while (slot := (self._last_slot + 1) % SLOTS) in taken:
+            self._last_slot = slot
+        self._last_slot = slot
+        return new_key(slot, self._mark)
+
+    def put(self, record: Record) -> None:
+        """Add or replace a record. Raises OSError, and then changes nothing."""
+        old = self._by_key.get(record.key)
+        if record == old:
+            return
+        if old and old.file_name != record.file_name:
+            self._files.rename_copy(old.file_name, record.file_name)
+        self._files.replace(record.file_name, record.pack())
+        if old and old.file_name != record.file_name:
+            self._files.remove(old.file_name)
+        self._enter(record)
+
+    def _enter(self, record: Record) -> None:
+        self._by_key[record.key] = record
+        self._problems.set(record.key, "outcome", record.problem)
+
+    def update(self, key: str, **changes: Any) -> None:
+        """Change fields of a record, unless it has ended meanwhile."""
+        if record := self.get(key):
+            self.put(replace(record, **changes))
+
+    def update_view(self, key: str, **changes: Any) -> None:
+        if (record := self.get(key)) and record.view:
+            self.put(replace(record, view=replace(record.view, **changes)))
+
+    def is_marked_as_detached(self, key: str) -> bool:
+        """Return whether `vsysfs detach` has renamed its file while this daemon did not answer."""
+        return self._files.has_copy(file_name(key, detached=True))
+
+    def remove(self, key: str) -> None:
+        with suppress(KeyError):
+            del self._by_key[key]
+        for detached in (False, True):
+            self._files.remove(file_name(key, detached=detached))
+        self._problems.forget(key)

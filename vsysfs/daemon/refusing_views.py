@@ -7,17 +7,18 @@ from vsysfs.base.errors import BadInput, Failure, describe
 from vsysfs.daemon.decider import in_thread
 from vsysfs.daemon.machine import Machine
 from vsysfs.daemon.policies import Policies
-from vsysfs.daemon.problems import RETRY_SECONDS, Faults
+from vsysfs.daemon.problems import DAEMON, RETRY_SECONDS, Problems, fault
 from vsysfs.daemon.ticks import next_tick
 
-_PART = "view "
+_TOPIC = "view "
 
 
 @dataclass
 class RefusingViews:
     _machine: Machine
     _policies: Policies
-    _faults: Faults
+    _problems: Problems
+    _topics: tuple[str, ...] = ()
     _checked: tuple[object, object] = (None, None)
 
     async def run(self) -> None:
@@ -26,7 +27,7 @@ class RefusingViews:
             await self.check()
 
     async def check(self) -> None:
-        """Bring the faults up to date, if the policy or the host has changed."""
+        """Bring the problems up to date, if the policy or the host has changed."""
         try:
             inputs = self._policies.current, self._machine.inventory
             if inputs[0] is self._checked[0] and inputs[1] is self._checked[1]:
@@ -36,8 +37,9 @@ class RefusingViews:
         except Failure:  # each is reported where it belongs
             return
         if self._checked is inputs:
-            for part in [part for part in self._faults.current if part.startswith(_PART)] + list(found):
-                self._faults.set(part, found.get(part))
+            for topic in (*self._topics, *found):
+                self._problems.set(DAEMON, topic, fault(found.get(topic)))
+            self._topics = tuple(found)
 
     def _find(self) -> dict[str, str]:
         from vsysfs.policy.selection.decide import assign_limit, assign_view
@@ -47,12 +49,12 @@ class RefusingViews:
             if policy.limit:
                 assign_limit(policy, host, inventory, os.environ)
         except BadInput as error:
-            return {_PART: f"`limit` refuses every container that has a device: {describe(error)}"}
+            return {_TOPIC: f"`limit` refuses every container that has a device: {describe(error)}"}
         found = {}
         for view in policy.views:
             try:
                 if not view.skip:
                     assign_view(policy, view.name, host, inventory, os.environ)
             except BadInput as error:
-                found[_PART + view.name] = f"view {view.name!r} refuses its containers: {describe(error)}"
+                found[_TOPIC + view.name] = f"view {view.name!r} refuses its containers: {describe(error)}"
         return found

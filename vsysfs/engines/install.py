@@ -52,9 +52,7 @@ class Installer:
             # The unit names the path on the machine under the root, where an image may not hold it yet.
             inside = self._files.locate(setup.policy_path)
             setup.policy = load_policy(inside if inside.exists() else Path(setup.policy_path))
-        # Only the unit tells this option, because the first release refuses a new field in the record.
-        units = (change.after or "" for part in record.parts.values() for change in part.changes)
-        metrics = metrics or next(filter(None, map(service.metrics_in, units)), None)
+        metrics = metrics or self._installed_metrics()
         setup.metrics = None if metrics == NO_METRICS else metrics
         setup.notes += unknowable_matches(setup.policy, self.engine)
         engines = [self.engine]
@@ -83,6 +81,26 @@ class Installer:
             if (reread := ENGINES[name].reread) and changed & {c.path for c in record.parts[name].changes}:
                 setup.steps.append(reread)
         return [change for change in changes if change.path != self._record_path]
+
+    def _installed_metrics(self) -> str | None:
+        """Return the last install's --metrics, which only the unit tells."""
+        units = (change.after or "" for part in self._record.parts.values() for change in part.changes)
+        return next(filter(None, map(service.metrics_in, units)), None)
+
+    def renew_unit(self) -> None:
+        """Write this release's unit with the last install's options, unless the unit was edited."""
+        setup, record = self.setup, self._record
+        unit = record.parts.get(_SERVICE, InstalledPart()).changes
+        if not unit or any(self._files.read(change.path) != change.after for change in unit):
+            return
+        setup.policy_path, setup.metrics = record.policy, self._installed_metrics()
+        setup.runtime_dir = record.runtime_dir or setup.runtime_dir
+        self._put_in(_SERVICE)
+        write_record(self._files, self._record_path, record)
+        if changes := self._files.changes():
+            self._files.apply(changes)
+            if self._use_systemd:
+                self._systemd.run("daemon-reload")
 
     def uninstall(self) -> list[Change]:
         """Unwire the engine. With the last engine, disable the daemon but leave it running."""

@@ -16,6 +16,7 @@ from vsysfs.base import control
 from vsysfs.base.channel import readable
 from vsysfs.base.errors import Failure, describe
 from vsysfs.base.pidfd import pidfd_open, pidfd_send_signal
+from vsysfs.base.processes import namespace
 from vsysfs.base.runtime_dir import SYSTEM
 from vsysfs.base.text import say
 from vsysfs.engines.files import Files
@@ -24,6 +25,7 @@ from vsysfs.engines.record import InstalledPart, InstallRecord, read_record
 from vsysfs.engines.service import UNIT, Systemd
 from vsysfs.engines.supported import ENGINES
 from vsysfs.engines.wiring import Setup
+from vsysfs.keeper.renewal import KEEPER_MODULE
 
 _BIN = f"{os.path.dirname(sys.executable)}/"
 _STOP_SECONDS = 120
@@ -32,9 +34,20 @@ _STOP_SECONDS = 120
 def installed() -> None:
     """Have a running daemon load the new code. If it cannot, it goes on with the old, and we warn."""
     try:
-        folder = _record().runtime_dir or SYSTEM
-        if (keeper := _keeper(folder)) and _runs_our_code(keeper):
+        record = _record()
+        folder = record.runtime_dir or SYSTEM
+        if engines := [
+            name for name in record.parts if name in ENGINES and _names_our_code(record.parts[name])
+        ]:
+            installer_for(engines[0], None, dry_run=False).renew_unit()
+        if not ((keeper := _keeper(folder)) and _runs_our_code(keeper)):
+            return
+        if _can_renew_itself(keeper):
             _vsysfs("restart", "--runtime-dir", folder)
+        elif Systemd(user=False).is_running() and _is_in_unit(keeper):
+            Systemd(user=False).run("restart", UNIT)
+        else:
+            say("warning: the daemon cannot load this release; replace it with `vsysfs serve --take-over`")
     except (Failure, OSError) as error:
         say(f"warning: {describe(error)}; the daemon runs its old code until `vsysfs restart`")
 
@@ -85,8 +98,12 @@ def _keeper(folder: str) -> int | None:
 
 def _runs_our_code(pid: int) -> bool:
     # The image has the same paths as the package.
-    here = control.namespace(pid, "mnt") == control.namespace("self", "mnt")
+    here = namespace(pid, "mnt") == namespace("self", "mnt")
     return here and Path(f"/proc/{pid}/cmdline").read_bytes().startswith(os.fsencode(_BIN))
+
+
+def _can_renew_itself(keeper: int) -> bool:
+    return KEEPER_MODULE.encode() in Path(f"/proc/{keeper}/cmdline").read_bytes()
 
 
 def _is_in_unit(keeper: int | None) -> bool:

@@ -12,9 +12,29 @@ from vsysfs.base.errors import Failure, describe
 from vsysfs.base.runtime_dir import SYSTEM
 from vsysfs.engines.supported import ENGINES
 from vsysfs.engines.wiring import HEADER, Setup
+from vsysfs.keeper.folder import SOCKETS
+from vsysfs.keeper.store import CONNECTION, QUEUE
 
 UNIT = "vsysfs.service"
 _SYSTEMCTL_SECONDS = 120
+#: A view takes three. systemd passes all their names in one variable, which holds 128 KiB.
+_STORED_DESCRIPTORS = 2400
+_DOWN_SINCE = "/run/vsysfs.down"
+# The shell alone does this, because the installed code may be unable to start at all.
+_GIVE_UP = (
+    f"test -e {_DOWN_SINCE} || touch {_DOWN_SINCE}; find {_DOWN_SINCE} -mmin +1 | grep -q . || exit 0;"
+    f" for name in {QUEUE} {CONNECTION} {' '.join(SOCKETS)};"
+    " do systemd-notify FDSTOREREMOVE=1 FDNAME=$$name; done"
+)
+_DESCRIPTOR_STORE = (
+    "# systemd holds the views while the daemon restarts, so that readers only pause.",
+    f"FileDescriptorStoreMax={_STORED_DESCRIPTORS}",
+    f"Environment=FDSTORE={_STORED_DESCRIPTORS}",
+    "LimitNOFILE=524288",
+    "# If no daemon has started for a minute, it lets go of them, so that readers get an error.",
+    f"ExecStopPost=-/bin/sh -c '{_GIVE_UP}'",
+    f"ExecStartPost=-/bin/rm -f {_DOWN_SINCE}",
+)
 
 
 def serve_command(python: str, runtime_dir: str, policy: str | None, metrics: str | None) -> list[str]:
@@ -42,7 +62,7 @@ def unit_text(command: Sequence[str], *settings: str, user: bool = False) -> str
         "RestartSec=1",
         # The process that holds Podman's user namespace may start here, and containers are lost without it.
         f"KillMode={'process' if user else 'mixed'}",
-        *([] if user else ["OOMScoreAdjust=-999"]),
+        *([] if user else ["OOMScoreAdjust=-999", *_DESCRIPTOR_STORE]),
         *settings,
         "",
         "[Install]",

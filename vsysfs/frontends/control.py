@@ -1,11 +1,11 @@
-"""The worker's control socket."""
+"""The worker's control socket, on which hooks, Slurm's plugin and commands call."""
 
 import logging
 import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -13,17 +13,21 @@ import trio
 
 from vsysfs.base.channel import Channel, Message, close_all, error_message
 from vsysfs.base.control import REQUEST_LIMIT, check_peer, not_taken
-from vsysfs.base.errors import Failure, describe
+from vsysfs.base.errors import BadInput, Failure, describe
 from vsysfs.base.processes import mount_namespace, pid_of
-from vsysfs.base.protocol import Attach, Detached, Explain, Locate, Op, Release, Step, decode
-from vsysfs.daemon.admission import Lifecycle
+from vsysfs.base.protocol import Attach, DetachRequest, Explain, Locate, Op, Step, decode
+from vsysfs.daemon.admission import Admission, Request
 from vsysfs.daemon.decider import Refused, in_thread, is_rootless
+from vsysfs.daemon.detach import detach_each
 from vsysfs.daemon.keeper_link import receive
-from vsysfs.daemon.views import FrontEnd, ViewRequest
+from vsysfs.daemon.naming import find_named
+from vsysfs.daemon.record import BY_COMMAND
+from vsysfs.daemon.status import WorkerStatus
 from vsysfs.oci import spec
 from vsysfs.oci.config_file import read_config
 from vsysfs.oci.engine_names import engines_name
 from vsysfs.view.present import node_mode
+from vsysfs.view.view import View
 
 if TYPE_CHECKING:
     from vsysfs.frontends.slurm import Steps
@@ -32,15 +36,18 @@ log = logging.getLogger(__name__)
 
 _REQUEST_SECONDS = 5
 _MAX_CALLERS = 512
+#: How long `status` waits for the daemon to look at the containers that have just changed.
+_CATCH_UP_SECONDS = 3
 #: Tells a hook to wait on. Sending it fails if the hook has given up, and its container has gone on.
 _WORKING = {"working": True}
 
 
 class Control:
-    def __init__(self, lifecycle: Lifecycle, look: Callable[[], None], *, takes_containers: bool) -> None:
-        """`look` brings the daemon's faults up to date."""
-        self._look = look
-        self._lifecycle = lifecycle
+    def __init__(
+        self, admission: Admission, status: WorkerStatus, look: Callable[[], None], *, takes_containers: bool
+    ) -> None:
+        """`look` brings the daemon's own problems up to date."""
+        self._admission, self._status, self._look = admission, status, look
         self._takes_containers = takes_containers
         self._room = trio.Semaphore(_MAX_CALLERS)
         if takes_containers:
@@ -52,10 +59,13 @@ class Control:
         """Slurm's front end. It loads late, as readers wait while a worker loads what is imported above."""
         from vsysfs.frontends.slurm import Steps
 
-        return Steps(self._lifecycle)
+        return Steps(self._admission)
 
     async def serve(self, fd: int) -> None:
-        """Answer callers. The keeper holds the socket, so they queue there while no worker runs."""
+        """Answer callers. The keeper holds the socket, so they queue there while no worker runs.
+
+        Those beyond our limit queue there too. `trio.serve_listeners` would accept them all.
+        """
         listener = socket.socket(fileno=os.dup(fd))
         listener.setblocking(False)
         async with trio.open_nursery() as nursery:
@@ -86,7 +96,7 @@ class Control:
                 log.warning("refused a garbled, oversized or stalled request (%s)", cause, exc_info=is_bug)
                 reply = {"error": f"bad request ({cause})", "exit_code": 2, "final": False}
             with suppress(OSError):
-                if "views" in reply:  # a status may be more than the socket holds
+                if "views" in reply or "results" in reply:  # which may be more than the socket holds
                     await trio.to_thread.run_sync(caller.send, reply)
                 else:
                     caller.send(reply)
@@ -97,45 +107,35 @@ class Control:
 
     def _is_in_container(self, pid: int) -> bool:
         """Whether a process is in a container with a view. One with the host's pids passes other checks."""
-        theirs, views = mount_namespace(pid), self._lifecycle.views.by_pid
+        theirs, views = mount_namespace(pid), (record.view for record in self._admission.records)
         return theirs not in (None, mount_namespace("self")) and any(
-            attached.record.is_container and mount_namespace(p) == theirs for p, attached in views.items()
+            view and (view.origin, view.namespace) == ("container", theirs) for view in views
         )
 
     async def _dispatch(self, caller: Channel, message: Message, fds: list[int]) -> Message:
-        lifecycle = self._lifecycle
+        admission, upkeep = self._admission, self._admission.upkeep
         match decode(message), fds:
             case Op.STATUS, _:
+                await upkeep.catch_up(_CATCH_UP_SECONDS)
                 self._look()
-                lifecycle.views.roster.forget_exited()
-                return lifecycle.status.report()
+                return self._status.report()
             case Explain(name, path), _:
-                if would_be := lifecycle.unattached.audited_view(name):
-                    verdict = await in_thread(partial(would_be.explain, path), "an adapter")
-                    return verdict._replace(reason=f"audit only: {verdict.reason}").as_dict()
-                served = lifecycle.views.find(name).served
-                view = served.view
-                return (await served.offloader.run(path, lambda: view.explain(path))).as_dict()
+                return await self._explain(name, path)
             case Locate(device), _:
                 from vsysfs.policy.selection.locate import path_of_device
 
-                return {"path": path_of_device(device, lifecycle.decider.machine.inventory)}
-            case Detached(pid), _:
-                self._look()  # which gives the keeper its file in the roster
-                await lifecycle.note_detached(pid)
-                return {}
-            case Op.STOPPING, _:
-                lifecycle.stopping = True
-                return {}
-            case Release(id, bundle), _ if self._takes_containers:
-                lifecycle.release(id, bundle)
-                return {}
+                return {"path": path_of_device(device, admission.decider.machine.inventory)}
+            case DetachRequest(names), _:
+                await upkeep.catch_up(_CATCH_UP_SECONDS)
+                records = admission.records if self._takes_containers else ()
+                results = await detach_each(records, [*map(str, names)], partial(upkeep.detach, BY_COMMAND))
+                return {"results": [asdict(result) for result in results]}
             case Attach() as attach, [pidfd, config] if self._takes_containers:
                 caller.send(_WORKING)
-                with lifecycle.unattached.harmless_in_audit():
-                    with lifecycle.status.noting_failure(attach.id):
+                with admission.harmless_in_audit():
+                    with admission.noting_failure(attach.id):
                         request = await _inspect(attach, pidfd, config)
-                    await lifecycle.attach(request)
+                    await admission.admit(request)
                 return {}
             case Step() as step, [pidfd, reports, answer] if self._takes_containers:
                 caller.send(_WORKING)
@@ -143,16 +143,30 @@ class Control:
                 return {}
             case Op.GRANT, [config] if self._takes_containers:
                 caller.send(_WORKING)
-                with lifecycle.unattached.harmless_in_audit():  # its createRuntime will meet the same
+                with admission.harmless_in_audit():  # its createRuntime will meet the same
                     return await self._grant(config)
                 return {"audit": True}
         raise not_taken(message)
 
+    async def _explain(self, name: str, path: str) -> Message:
+        """Return a container's verdict on a path or, if it was audited, the one that it would have had."""
+        machine = self._admission.decider.machine
+        record = find_named(name, (r for r in self._admission.records if r.process or r.view))
+        if record.has_view:
+            served = self._admission.upkeep.views.served[record.key]
+            return (await served.offloader.run(path, partial(served.view.explain, path))).as_dict()
+        if record.would_get is None:
+            what = "would be refused" if record.outcome == "audited" else f"was {record.outcome}"
+            raise BadInput(f"container {record.title} has the real /sys; it {what}: {record.reason}")
+        would_be = View(machine.host, machine.layout, record.would_get)
+        verdict = await in_thread(partial(would_be.explain, path), "an adapter")
+        return verdict._replace(reason=f"audit only: {verdict.reason}").as_dict()
+
     async def _grant(self, config_fd: int) -> Message:
         config = await in_thread(partial(read_config, config_fd), "the container's config")
         container = spec.container_from_config("new", config, None)
-        view, granted = await self._lifecycle.decider.grant(container)
-        if self._lifecycle.unattached.auditing:
+        view, granted = await self._admission.decider.grant(container)
+        if self._admission.auditing:
             return {"view": view, "audit": True}
         nodes = [
             {
@@ -166,16 +180,16 @@ class Control:
         return {"view": view, "nodes": nodes, "rootless": is_rootless()}
 
 
-async def _inspect(attach: Attach, pidfd: int, config_fd: int) -> ViewRequest:
+async def _inspect(attach: Attach, pidfd: int, config_fd: int) -> Request:
     """Turn a hook's message into a request, by looking at the container's config and volumes."""
     pid, asked = pid_of(pidfd), [attach.view] if attach.view else []
 
-    def inspect() -> ViewRequest:
+    def inspect() -> Request:
         config = read_config(config_fd)
         rootfs = spec.rootfs_of(config, attach.bundle)
         with spec.container_root(pid, rootfs) as root:
             container = spec.container_from_config(attach.id, config, root, asked, pid)
         container = replace(container, name=container.name or engines_name(attach.id, config, pid))
-        return ViewRequest(FrontEnd.HOOK, container, pidfd, rootfs, attach.bundle)
+        return Request(container, pidfd, rootfs=rootfs, asks_again=rootfs != "/")
 
     return await in_thread(inspect, "the container's config, or one of its volumes,")

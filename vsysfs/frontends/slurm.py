@@ -20,17 +20,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vsysfs.base.control import namespace
 from vsysfs.base.errors import Failure, describe
 from vsysfs.base.linux import closing_fd
 from vsysfs.base.nodes import find_nodes
-from vsysfs.base.processes import pid_of
+from vsysfs.base.processes import ProcessId, namespace, pid_of
 from vsysfs.base.protocol import Step
 from vsysfs.base.text import printable
-from vsysfs.daemon.admission import Lifecycle
+from vsysfs.daemon.admission import Admission, Request
 from vsysfs.daemon.decider import Refused, in_thread
-from vsysfs.daemon.records import Phase
-from vsysfs.daemon.views import FrontEnd, ViewRequest
 from vsysfs.frontends.slurm_controller import Controller, Installation
 from vsysfs.host.inventory import Inventory
 from vsysfs.host.nodes import IMEX_FOLDER
@@ -51,14 +48,14 @@ _MAX_REPORTS = 1 << 26
 
 @dataclass
 class Steps:
-    _lifecycle: Lifecycle
+    _admission: Admission
     _controller: Controller = field(default_factory=Controller)
 
     async def answer(self, step: Step, pidfd: int, reports: int, answer: int) -> None:
         """Give a step its view, and write what its tasks are to do. `pidfd` is the step's holder."""
         try:
             records = ["ok left alone"]
-            with self._lifecycle.unattached.harmless_in_audit():
+            with self._admission.harmless_in_audit():
                 records = await self._handle(step, pidfd, reports)
         except Failure as error:
             records = [f"{'refused' if isinstance(error, Refused) else 'error'} {describe(error)}"]
@@ -66,14 +63,13 @@ class Steps:
 
     async def _handle(self, step: Step, pidfd: int, reports: int) -> list[str]:
         """Return the answer, or nothing if the plugin is to call again once the tasks have reported."""
-        lifecycle, container = self._lifecycle, None
-        if lifecycle.decider.machine.outdated:  # new MIG slices change what Slurm's numbers count
-            await lifecycle.decider._rescan()
-        inventory = lifecycle.decider.machine.inventory
-        with lifecycle.status.noting_failure(_named(step).title):
+        admission, container = self._admission, None
+        await admission.decider.catch_up()  # new MIG slices change what Slurm's numbers count
+        inventory = admission.decider.machine.inventory
+        with admission.noting_failure(_named(step).title):
             pid = pid_of(pidfd)
-            known = lifecycle.views.by_pid.get(pid)
-            is_mounted = known is not None and not known.exited and known.record.phase is Phase.SERVING
+            record = admission.records.of_process(ProcessId.of(pid))
+            is_mounted = record and record.view and record.view.mounted
             whole, tasks = _read_reports(reports, step.tasks)
             if any(task.namespace != namespace(pid, "mnt") for task in set(tasks.values())):
                 raise Failure(_OTHER_NAMESPACE)
@@ -81,22 +77,19 @@ class Steps:
                 return []
             if not is_mounted:
                 container = await in_thread(lambda: self._describe(step, whole, pid), "Slurm")
-        if container and not await lifecycle.attach(ViewRequest(FrontEnd.SLURM, container, pidfd)):
+        if container:
+            record = await admission.admit(Request(container, pidfd, origin="step"))
+        if not (record and record.view and record.has_view):
             return ["ok left alone"]
-        if (attached := lifecycle.views.by_pid.get(pid)) is None:
-            raise Failure("the step has ended")
-        if lifecycle.views.is_detached(attached):
-            return ["ok left alone"]
-        needs = {
-            task: task_variables(task, inventory, attached.record.assignment) for task in set(tasks.values())
-        }
+        assignment = record.view.assignment
+        needs = {task: task_variables(task, inventory, assignment) for task in set(tasks.values())}
         if any(renumbers(found, task.env) for task, found in needs.items()):
-            lifecycle.views.update(attached, renumbered=True)
+            admission.records.update_view(record.key, renumbered=True)
         return _variables(tasks, needs) if tasks else []
 
     def _describe(self, step: Step, whole: Report, pid: int) -> Container:
         """Return the step as a container. It may wait for Slurm's controller, and for the user's name."""
-        machine, policy = self._lifecycle.decider.machine, self._lifecycle.decider.policies.current
+        machine, policy = self._admission.decider.machine, self._admission.decider.policies.current
         slurm = Installation(Path(os.readlink(f"/proc/{pid}/exe")), step.config)
         node = whole.env.get(_NODE)  # without it, the step itself has said that it was given GPUs
         grant = grant_of(

@@ -10,10 +10,9 @@ import struct
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from vsysfs.base.memory_files import StateFiles
+from vsysfs.base.memory_files import MemoryFiles
 from vsysfs.view.verdict import Entry
 
 _MAGIC = b"vsysfs inodes 1\n"
@@ -74,11 +73,11 @@ def _unpack(journal: bytes) -> Iterator[tuple[Inode, bool, int]]:
 
 
 class InodeTable:
-    def __init__(self, journal: str, files: StateFiles | None = None) -> None:
+    def __init__(self, journal: str, files: MemoryFiles) -> None:
         self.by_number: dict[int, Inode] = {}
         self.by_path: dict[str, Inode] = {}
         self.absent = 0
-        self._journal, self._files = Path(journal), files or StateFiles()
+        self._journal, self._files = journal, files
         self._closed = False
         self._unsaved: list[bytes] = []
         self._records = 0
@@ -87,10 +86,7 @@ class InodeTable:
         #: Dropped, but perhaps still in the kernel's cache. The journal keeps them, for a next worker to drop
         #: again.
         self._leaving: dict[int, Inode] = {}
-        try:
-            data = self._files.read(self._journal)
-        except FileNotFoundError:
-            data = b""
+        data = files.read(journal) if journal in files else b""
         end = len(_MAGIC) if data.startswith(_MAGIC) else 0
         for inode, gone, end in _unpack(data if end else b""):  # noqa: B007, B020
             self._records += 1
@@ -169,5 +165,5 @@ class InodeTable:
         self._files.replace(self._journal, b"".join([_MAGIC, *highest, *map(_pack, inodes)]))
 
     def close(self) -> None:
+        """Write nothing more to the journal."""
         self._closed = True
-        self._files.close(self._journal)

@@ -5,12 +5,11 @@ import os
 import posixpath
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from pathlib import Path
 from typing import TypeVar
 
 import trio
 
-from vsysfs.base.memory_files import StateFiles
+from vsysfs.base.memory_files import MemoryFiles
 from vsysfs.fs.inodes import NUMBER_BITS, Inode, InodeTable
 from vsysfs.fs.netns import ReaderNetworks
 from vsysfs.fs.offload import Offloader
@@ -37,7 +36,7 @@ class ServedView:
         journal: str,
         make_view: Callable[[], View],
         networks: ReaderNetworks,
-        files: StateFiles | None = None,
+        files: MemoryFiles,
     ) -> None:
         self.slot = slot
         self.name = name
@@ -50,7 +49,7 @@ class ServedView:
         #: Open files' values and open folders' listings, by handle, oldest first.
         self.values: dict[int, bytes] = {}
         self.listings: dict[int, list[Inode]] = {}
-        self._journal, self._files = journal, files or StateFiles()
+        self._journal, self._files = journal, files
         self._make_view: Callable[[], View] | None = make_view
         self._mountpoints: set[str] = set()
         #: What `judge_ahead` has judged, and no lookup has yet asked for.
@@ -167,6 +166,6 @@ class ServedView:
 
     def close(self) -> None:
         self._make_view = None  # it leads back to us, and a cycle would wait for the collector
-        self._files.remove(Path(self._journal))
+        self._files.remove(self._journal)
         if "inodes" in vars(self):
             self.inodes.close()

@@ -1,1 +1,1 @@
-"""The process that holds what must outlive a worker, and the steps by which a command becomes it."""
+"""The process that holds the kernel's connection, and keeps a worker running. Standard library only."""

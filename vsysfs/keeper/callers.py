@@ -1,47 +1,54 @@
 """The keeper's socket, and those who wait on it for an answer."""
 
 import os
-import selectors
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from vsysfs.base import control
 from vsysfs.base.channel import Channel, Message, close_all, error_message
 from vsysfs.base.errors import Failure
+from vsysfs.keeper.events import Events
 
 CALLER_SECONDS = 5
+#: What a caller waits for: to have its request read, a probe of the filesystem, a trial of the installed
+#: code, and the first worker of that code.
+REQUEST, HEALTH, TRIAL, WORKER = "request", "health", "trial", "worker"
 
 
 class Callers:
-    """Reads requests. `on_request` takes a caller over, unless it raises Failure or calls `await_health`."""
+    """Reads requests. `on_request` takes a caller over, unless it raises Failure or calls `wait_for`."""
 
     def __init__(
-        self,
-        selector: selectors.BaseSelector,
-        on_request: Callable[[Channel, Message], None],
-        clock: Callable[[], float],
+        self, events: Events, on_request: Callable[[Channel, Message], None], clock: Callable[[], float]
     ) -> None:
-        self._clock = clock
-        self._selector = selector
-        self._on_request = on_request
-        #: With their deadlines: those whose request is still to come, and those who asked for the status.
-        self._silent: dict[Channel, float] = {}
-        self._asking: dict[Channel, float] = {}
+        self._events, self._on_request, self._clock = events, on_request, clock
+        self._listener: int | None = None
+        #: What each waits for, and since when.
+        self._waiting: dict[Channel, tuple[str, float]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._silent or self._asking)
+        return bool(self._waiting)
 
-    def listen(self, fd: int) -> None:
-        os.set_blocking(fd, False)
-        self._selector.register(fd, selectors.EVENT_READ, self._accept)
+    def listen(self, fd: int | None) -> None:
+        """Take new callers from this socket only. With None, they are left for another keeper."""
+        if self._listener is not None:
+            self._events.unwatch(self._listener)
+        self._listener = fd
+        if fd is not None:
+            os.set_blocking(fd, False)
+            self._events.watch(fd, partial(self._accept, fd))
 
     def _accept(self, fd: int) -> None:
         with suppress(BlockingIOError, ConnectionError), socket.socket(fileno=os.dup(fd)) as listener:
             listener.setblocking(False)
-            caller = Channel(listener.accept()[0], control.REQUEST_LIMIT)
-            self._silent[caller] = self._clock() + CALLER_SECONDS
-            self._selector.register(caller, selectors.EVENT_READ, self._read)
+            self.wait_for(REQUEST, Channel(listener.accept()[0], control.REQUEST_LIMIT))
+
+    def wait_for(self, what: str, caller: Channel) -> None:
+        self._waiting[caller] = what, self._clock()
+        if what == REQUEST:
+            self._events.watch(caller, partial(self._read, caller))
 
     def _read(self, caller: Channel) -> None:
         try:
@@ -51,26 +58,40 @@ class Callers:
                 self._forget(caller)
                 self._on_request(caller, pulled[0])
         except (Failure, EOFError, ValueError, OSError) as error:
-            self.reply(caller, error_message(error))
+            self._reply(caller, error_message(error))
 
     def _forget(self, caller: Channel) -> None:
-        self._asking.pop(caller, None)
-        if self._silent.pop(caller, None):
-            self._selector.unregister(caller)
+        self._waiting.pop(caller, None)
+        self._events.unwatch(caller)
 
-    def reply(self, caller: Channel, message: Message) -> None:
+    def _reply(self, caller: Channel, message: Message) -> None:
         self._forget(caller)
         with caller, suppress(OSError):
             caller.send(message)
 
-    def await_health(self, caller: Channel) -> None:
-        self._asking[caller] = self._clock() + CALLER_SECONDS
+    def waiting_for(self, what: str) -> list[Channel]:
+        return [caller for caller, (awaited, _) in self._waiting.items() if awaited == what]
 
-    def tell_health(self, status: Message) -> None:
-        for caller in list(self._asking):
-            self.reply(caller, status)
+    def answer(self, what: str, message: Message) -> None:
+        """Reply to all who wait for the same thing."""
+        for caller in self.waiting_for(what):
+            self._reply(caller, message)
 
     def expire(self, status: Callable[[], Message]) -> None:
-        for caller, deadline in (self._silent | self._asking).items():
-            if self._clock() > deadline:
-                self.reply(caller, status() if caller in self._asking else {"error": "the request stalled"})
+        """Reply to those who have waited too long. A trial and a new worker have deadlines of their own."""
+        for caller, (what, since) in list(self._waiting.items()):
+            if what in (REQUEST, HEALTH) and self._clock() > since + CALLER_SECONDS:
+                self._reply(caller, status() if what == HEALTH else {"error": "the request stalled"})
+
+    def for_new_code(self) -> dict[str, tuple[int, ...]]:
+        """Return their sockets, for a keeper that replaces this one after a trial."""
+        found: dict[str, tuple[int, ...]] = {}
+        for caller, (what, _) in self._waiting.items():
+            what = WORKER if what == TRIAL else what
+            found[what] = (*found.get(what, ()), caller.fileno())
+        return found
+
+    def inherit(self, callers: Mapping[str, Sequence[int]]) -> None:
+        for what, fds in callers.items():
+            for fd in fds:
+                self.wait_for(what, Channel(socket.socket(fileno=fd), control.REQUEST_LIMIT))

@@ -1,4 +1,8 @@
-"""The runtime folder: whose it is, and what may be cleared from it."""
+"""The runtime folder: whose it is, and what may be removed from it.
+
+A user may name any folder of theirs. So vsysfs puts only a lock and two sockets there, and all else in one
+subfolder, which is the only place that it clears.
+"""
 
 import fcntl
 import os
@@ -9,17 +13,23 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from vsysfs.base.channel import close_all
-from vsysfs.base.control import KEEPER_SOCKET, WORKER_SOCKET, Store, listen
+from vsysfs.base.control import KEEPER_SOCKET, WORKER_SOCKET, listen, remove_socket
 from vsysfs.base.errors import BadInput, Failure
+from vsysfs.fs import mounting
+from vsysfs.keeper.settings import Settings
+from vsysfs.keeper.store import LOCK, Store
 
-#: Replayed hosts are unpacked here.
-HOSTS = "hosts"
+#: That subfolder. The records of containers and the last good policy lie directly in it.
+STATE = "vsysfs.state"
+HOSTS = f"{STATE}/hosts"  # replayed hosts are unpacked here
+MOUNTPOINT = f"{STATE}/mount"  # for a daemon that may not make a mount namespace
+RANK = f"{STATE}/rank"  # see launch/ranks.py
+SOCKETS = (WORKER_SOCKET, KEEPER_SOCKET)
 _TEMPORARY = "vsysfs-run-"
 
 
 def secure(folder: Path) -> Path:
-    """Makes the folder. It must be ours alone, because what is in it decides what containers see."""
+    """Make the folder, and return its real path. It must be ours alone: it decides what containers see."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError):
@@ -35,8 +45,18 @@ def secure(folder: Path) -> Path:
     return folder.resolve()
 
 
+def make_state_folder(folder: str | Path) -> None:
+    Path(folder, STATE).mkdir(mode=0o700, exist_ok=True)
+
+
+def has_saved_state(folder: Path) -> bool:
+    """Return whether a node's daemon has left a policy or records here, in any version, for the next one."""
+    patterns = (f"{STATE}/*.json", f"{STATE}/*.detached", "views/[0-9]*-*-*-*.json")
+    return any(path for pattern in patterns for path in folder.glob(pattern))
+
+
 def lock(folder: Path) -> int | None:
-    """The descriptor that holds the folder for one daemon, or None if another has it."""
+    """Return the descriptor that holds the folder for one daemon, or None if another has it."""
     fd = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -46,56 +66,54 @@ def lock(folder: Path) -> int | None:
     return fd
 
 
-def is_held(folder: str, lock_fd: int) -> bool:
-    """Return whether this lock is still the folder's."""
+def is_held(folder: str, store: Store) -> bool:
+    """Return whether the folder still has this daemon's lock."""
     try:
-        return os.path.samestat(os.stat(f"{folder}/lock"), os.fstat(lock_fd))
+        return os.path.samestat(os.stat(f"{folder}/lock"), os.fstat(store[LOCK]))
     except OSError:
         return False
 
 
 def is_whole(folder: str, store: Store) -> bool:
     """Return whether the folder has this daemon's lock, and both sockets."""
-    sockets = (f"{folder}/{name}" for name in (WORKER_SOCKET, KEEPER_SOCKET))
-    return is_held(folder, store["lock"][0]) and all(map(os.path.exists, sockets))
+    return is_held(folder, store) and all(os.path.exists(f"{folder}/{name}") for name in SOCKETS)
 
 
 def take_again(folder: str, store: Store) -> None:
     """Make the folder, its lock and its sockets again after a deletion. Raises Failure or OSError."""
-    if not is_held(folder, store["lock"][0]):
+    if not is_held(folder, store):
         held = lock(secure(Path(folder)))
         if held is None:
             raise Failure("another daemon has taken it")
-        close_all(store["lock"])
-        store["lock"] = [held]
-    for name in (WORKER_SOCKET, KEEPER_SOCKET):
-        old, store[name] = store[name], [listen(folder, name)]
-        close_all(old)
+        store.put(LOCK, held)
+    for name in SOCKETS:
+        store.put(name, listen(folder, name))
 
 
 def temporary(parent: Path) -> Path:
-    """A folder for one `mount` or `run`. Clears those whose daemon was killed."""
-    for old in parent.glob(f"{_TEMPORARY}*"):
+    """Return a new folder for one `mount` or `run`, and clear away those whose daemon was killed."""
+    for old in parent.glob(f"{_TEMPORARY}*/{STATE}"):
         with suppress(OSError):
-            if time.time() - old.stat().st_mtime > 60 and (fd := lock(old)) is not None:
-                shutil.rmtree(old)
+            if time.time() - old.parent.stat().st_mtime > 60 and (fd := lock(old.parent)) is not None:
+                shutil.rmtree(old.parent)
                 os.close(fd)
     return Path(tempfile.mkdtemp(prefix=_TEMPORARY, dir=parent))
 
 
-def clear(folder: str, *, keep_views: bool) -> None:
-    """Removes what a daemon put there.
-
-    With `keep_views`, what running containers need stays for the next one.
-    """
-    for name in (WORKER_SOCKET, KEEPER_SOCKET, "values", "openers", "policy.json", "problems.json", "rank"):
-        Path(folder, name).unlink(missing_ok=True)
+def clean_up(settings: Settings) -> None:
+    """Remove a daemon's mount and files, but for what the next daemon needs for running containers."""
+    folder = Path(settings.runtime_dir)
+    if settings.mountpoint:
+        mounting.unmount(settings.mountpoint)
+    for name in SOCKETS:
+        remove_socket(settings.runtime_dir, name)
     with suppress(OSError):
-        Path(folder, "mount").rmdir()
-    for detached in Path(folder, "roster").glob("*.detached"):  # no daemon may mount these views again
-        for record in Path(folder, "views").glob(f"*-{detached.stem}.json"):
-            record.unlink(missing_ok=True)
-            record.with_name(f"{record.name.rsplit('-', 2)[0]}.inodes").unlink(missing_ok=True)
-    if not (keep_views and any(Path(folder, "views").glob("*.json"))):
-        for name in ("views", HOSTS):
-            shutil.rmtree(Path(folder, name), ignore_errors=True)
+        (folder / RANK).unlink()
+    with suppress(OSError):
+        (folder / MOUNTPOINT).rmdir()
+    if not any((folder / STATE).glob("[0-9]*")):  # a record's name begins with its slot
+        shutil.rmtree(folder / HOSTS, ignore_errors=True)
+    with suppress(OSError):
+        (folder / STATE).rmdir()
+    if settings.temporary:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from vsysfs.base.control import Store
 from vsysfs.base.progress import Patience, is_runnable, is_stopped
 from vsysfs.fs import mounting
+from vsysfs.keeper.store import CONNECTION, HOME, Store
 
 _EVERY_SECONDS = 2
 HUNG_SECONDS = 8
@@ -26,10 +26,10 @@ class Health:
         self._patience: Patience | None = None
 
     def ask(self, store: Store) -> None:
-        if self._probe is None and "connection" in store and (self._mountpoint or "home" in store):
+        if self._probe is None and CONNECTION in store:
             path = self._mountpoint or mounting.PRIVATE_PATH
             with suppress(OSError):  # a job at its limit of processes says nothing of the worker
-                self._probe = mounting.start_probe(path, store["home"][0] if "home" in store else None)
+                self._probe = mounting.start_probe(path, store.get(HOME))
             self._asked, self._patience = self._clock(), None
 
     def hung(self, store: Store, worker: int) -> bool:

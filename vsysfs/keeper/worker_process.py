@@ -1,15 +1,16 @@
 """A worker, as its keeper sees it."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 
-from vsysfs.base.channel import Channel
+from vsysfs.base.channel import Channel, Message
 from vsysfs.base.progress import Patience
+from vsysfs.base.typed_json import to_json
 from vsysfs.keeper.settings import Settings
 
 #: Those that a keeper blocks, and reads from a descriptor. Its workers start with them blocked.
@@ -20,67 +21,29 @@ SIGNALS = {
 #: How long a worker may take to finish the requests that it has read.
 DRAIN_SECONDS = 2
 DRAIN_SIGNAL = signal.SIGRTMIN
-UNHURRIED = "unhurried"
-#: In place of its arguments, which then come as its first message: see early_worker.py.
-EARLY = "early"
+#: How long it may take to become ready.
+START_SECONDS = 180
 #: Readers wait while a worker starts, and collecting would take a tenth of that time. It resumes later.
-_START = "import gc; gc.disable(); import vsysfs.launch.worker as worker; worker.main()"
-
-
-def spawn_worker(arguments: Sequence[str]) -> tuple["subprocess.Popen[bytes]", Channel]:
-    ours, theirs = Channel.pair()
-    ours.widen()  # for the store
-    with theirs:
-        # In a session of its own, so that the terminal's signals go to the keeper and the command alone.
-        command = [sys.executable, "-P", "-c", _START, *arguments]
-        stdin = theirs.socket.fileno()
-        return subprocess.Popen(command, stdin=stdin, stdout=subprocess.DEVNULL, start_new_session=True), ours
-
-
-class _InheritedChild:
-    """As much of `Popen` as we use, for a child that this process started before its `exec`."""
-
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self._code: int | None = None
-
-    def poll(self) -> int | None:
-        if self._code is None:
-            try:
-                pid, status = os.waitpid(self.pid, os.WNOHANG)
-            except ChildProcessError:  # whoever started us ignores SIGCHLD
-                pid, status = self.pid, 0
-            self._code = os.waitstatus_to_exitcode(status) if pid else None
-        return self._code
-
-    def send_signal(self, number: int) -> None:
-        if self.poll() is None:
-            os.kill(self.pid, number)
-
-    def wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.001)
+_START = "import gc; gc.disable(); from vsysfs.launch.worker import main; main()"
 
 
 class WorkerProcess:
     """A worker. It loads its code and says WARM; is sent the keeper's store and `Go`; and says READY."""
 
-    def __init__(self, settings: Settings, since: float, *, unhurried: bool) -> None:
-        """Start one, or take up that of the settings.
-
-        If `unhurried`, no reader waits for it, so it loads all its code before it says WARM.
-        """
-        self.ready = self.keeps_files = False
-        self.since = since
-        self.error: dict[str, object] | None = None
-        self._process: subprocess.Popen[bytes] | _InheritedChild
-        if settings.early_worker:
-            pid, fd = settings.early_worker
-            self._process, self.channel = _InheritedChild(pid), Channel.of(fd)
-        else:
-            self._process, self.channel = spawn_worker([*settings.to_arguments(), *[UNHURRIED] * unhurried])
+    def __init__(self, settings: Settings, now: float) -> None:
+        self.channel, theirs = Channel.pair()
+        self.channel.widen()  # for the store
+        command = [sys.executable, "-P", "-c", _START, json.dumps(to_json(settings))]
+        with theirs:
+            # In a session of its own, so that a terminal's signals do not reach it.
+            self._process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
+            )
         self.pid = self._process.pid
+        self.since = now
+        self.ready = False
+        #: What it has said of its own failure.
+        self.error: Message | None = None
 
     @property
     def exit_code(self) -> int | None:
@@ -94,7 +57,7 @@ class WorkerProcess:
             self._process.wait(seconds)
 
     def stop(self, *, drain: bool) -> None:
-        """Ends it and its helpers. One with a thread stuck in a driver cannot exit, and is left behind."""
+        """End it and its mounter. One with a thread stuck in a driver cannot exit, and is left behind."""
         if drain:
             self.signal(DRAIN_SIGNAL)
             self.signal(signal.SIGCONT)
@@ -104,4 +67,7 @@ class WorkerProcess:
         with suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self.wait(2)
-        self._process.poll()
+
+
+def how_it_ended(exit_code: int) -> str:
+    return f"signal {-exit_code}" if exit_code < 0 else f"exit code {exit_code}"

@@ -1,139 +1,82 @@
-"""The command that a daemon lives for. It should notice nothing of the daemon but its view."""
+"""The command of `run` or `serve -- CMD`. It should notice nothing of the daemon but its view."""
 
 import os
 import shutil
 import signal
-import subprocess
 import sys
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from vsysfs.base import linux
-from vsysfs.base.channel import Channel, checked, error_message
+from vsysfs.base.channel import Channel, checked
 from vsysfs.base.errors import Failure, describe
+from vsysfs.base.text import say
 
-#: How far apart a batch system's signals to the processes of one job may be.
-_BROADCAST_SECONDS = 0.1
-
-
-def check_command(command: Sequence[str]) -> None:
-    """Raises Failure, with a shell's exit code, if the command cannot be run."""
-    if shutil.which(command[0]) is None:
-        exists = os.path.exists(command[0])
-        failure = Failure(f"{command[0]}: {'cannot be run' if exists else 'command not found'}")
-        failure.exit_code = 126 if exists else 127
-        raise failure
+#: The argument of `main` that gives the command a mount namespace of its own.
+OWN_MOUNTS = "own-mounts"
 
 
-def given_environment() -> dict[bytes, bytes]:
-    """The environment as this process got it. Python adds LC_CTYPE to its own."""
-    given = (word.partition(b"=") for word in Path("/proc/self/environ").read_bytes().split(b"\0"))
-    return {name: value for name, _, value in given if name}
+class Command(NamedTuple):
+    words: Sequence[str]
+    #: Whoever started vsysfs ignores SIGCHLD. vsysfs cannot, but the command would have inherited that.
+    ignores_sigchld: bool = False
 
+    def check(self) -> None:
+        """Raise Failure, with a shell's exit code, if it cannot be run."""
+        if shutil.which(program := self.words[0]) is None:
+            exists = os.path.exists(program)
+            failure = Failure(f"{program}: {'cannot be run' if exists else 'command not found'}")
+            failure.exit_code = 126 if exists else 127
+            raise failure
 
-def exec_command(command: Sequence[str], environ: Mapping[bytes, bytes]) -> NoReturn:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        os.execvpe(command[0], list(command), environ)
-    except OSError as error:
-        print(f"vsysfs: {command[0]}: {error.strerror or describe(error)}", file=sys.stderr)
-    os._exit(126)
+    def restore_sigchld(self) -> None:
+        if self.ignores_sigchld:
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
-
-def fork_command(
-    command: Sequence[str],
-    variables: Mapping[str, str],
-    mask: set[int | signal.Signals],
-    unshare: bool,
-    user_namespace: int | None,
-) -> tuple[int, list[int]]:
-    """Forks the command now, with all that the caller gave us, to wait until its view is in place."""
-    check_command(command)
-    environ = given_environment()
-    environ.update({os.fsencode(name): os.fsencode(value) for name, value in variables.items()})
-    ours, theirs = Channel.pair()
-    pid = os.fork()
-    if pid:
-        theirs.close()
-        checked(ours.receive(60)[0])
-        return pid, [ours.socket.detach()]
-    try:
-        ours.close()
+    def become(self) -> NoReturn:
+        self.restore_sigchld()
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+            signal.signal(number, signal.SIG_DFL)
         try:
-            if user_namespace is not None:
-                linux.setns(user_namespace, linux.CLONE_NEWUSER)
-            if unshare:
-                linux.unshare(linux.CLONE_NEWNS)
-                linux.mount("", "/", flags=linux.MS_REC | linux.MS_SLAVE)
+            os.execvpe(self.words[0], list(self.words), given_environment())
         except OSError as error:
-            theirs.send(error_message(error))
-            raise
-        theirs.send({})
-        theirs.receive(None)
-        with suppress(OSError):
-            os.chdir(os.getcwd())  # a working folder in /sys or /dev must be the view's
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        exec_command(command, environ)
-    finally:
+            say(f"{self.words[0]}: {error.strerror or describe(error)}")
         os._exit(126)
 
 
-class Command:
-    """The keeper's side. It passes on the signals that were sent to the keeper alone.
+def given_environment() -> dict[bytes, bytes]:
+    """Return the environment as this process got it. Python adds LC_CTYPE to its own."""
+    with open("/proc/self/environ", "rb") as file:
+        given = (word.partition(b"=") for word in file.read().split(b"\0"))
+    return {name: value for name, _, value in given if name}
 
-    A terminal, Slurm and mpirun signal every process of a job, and many programs take a second SIGTERM as an
-    order to skip their checkpoint. So an idle process beside the command tells whether that has it already.
+
+def _wait_for_daemon(daemon: Channel, *, own_mounts: bool) -> None:
+    message, user_namespaces = daemon.receive(None)
+    checked(message)
+    for fd in user_namespaces:
+        linux.setns(fd, linux.CLONE_NEWUSER)
+    if own_mounts:
+        linux.unshare(linux.CLONE_NEWNS)
+        linux.mount("", "/", flags=linux.MS_REC | linux.MS_SLAVE)
+    with suppress(BrokenPipeError):  # its error may be waiting
+        daemon.send({})
+    checked(daemon.receive(None)[0])
+    with suppress(OSError):
+        os.chdir(os.getcwd())  # a working folder in /sys or /dev must be the view's
+
+
+def main() -> None:
+    """Wait for the daemon, and become the command.
+
+    The arguments are a channel to the daemon, OWN_MOUNTS or an empty word, and the command's own.
     """
-
-    def __init__(self, pid: int, gate: int) -> None:
-        self._pid = pid
-        self._gate = Channel.of(gate)
-        self._witness: subprocess.Popen[bytes] | None = None
-        self.started = False
-
-    def start(self) -> None:
-        self._replace_witness()
-        with self._gate, suppress(OSError):
-            self._gate.send({})
-        self.started = True
-
-    def _replace_witness(self) -> None:
-        # It inherits our blocked signals, and so keeps pending whatever it is sent.
-        old, self._witness = self._witness, None
-        with suppress(OSError):  # without one, every signal is passed on
-            self._witness = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
-        _end(old)
-
-    def relay(self, number: int) -> None:
-        deadline = time.monotonic() + _BROADCAST_SECONDS
-        while self._witness and time.monotonic() < deadline:
-            status = Path(f"/proc/{self._witness.pid}/status").read_text()
-            if int(status.partition("ShdPnd:")[2].split()[0], 16) >> (number - 1) & 1:
-                self._replace_witness()
-                return
-            time.sleep(0.005)
-        os.kill(self._pid, number)
-
-    def exit_code(self) -> int | None:
-        """Return the exit code as a shell gives it, or None. Do not ask again once there is one."""
-        pid, status = os.waitpid(self._pid, os.WNOHANG)
-        code = os.waitstatus_to_exitcode(status)
-        return (128 - code if code < 0 else code) if pid else None
-
-    def close(self) -> None:
-        """End the witness, and the command too if it still waits for its view."""
-        _end(self._witness)
-        if not self.started:
-            self._gate.close()
-            with suppress(ChildProcessError):
-                os.waitpid(self._pid, 0)
-
-
-def _end(witness: subprocess.Popen[bytes] | None) -> None:
-    if witness:
-        with witness:
-            witness.kill()
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        _wait_for_daemon(Channel.of(int(sys.argv[1])), own_mounts=sys.argv[2] == OWN_MOUNTS)
+    except (Failure, OSError, EOFError) as error:
+        say("the daemon died as it started" if isinstance(error, EOFError) else describe(error))
+        sys.exit(error.exit_code if isinstance(error, Failure) else 1)
+    Command(sys.argv[3:]).become()

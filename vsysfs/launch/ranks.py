@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from vsysfs.keeper.folder import RANK
 from vsysfs.policy.assignment import Assignment
 
-FILE = "rank"
 #: These name one launch of ranks, under Slurm (with the job's id), Flux or mpirun.
 _LAUNCH = ("SLURM_STEP_ID", "FLUX_JOB_ID", "PMIX_NAMESPACE")
 _WARNING = (
@@ -28,8 +28,8 @@ def compare_with_ranks(own: Path, shared: Path, environ: Mapping[str, str], assi
         return ""
     launch = ascii([environ.get(name) for name in ("SLURM_JOB_ID", *_LAUNCH)])
     mine = f"{launch}\n{sorted(assignment.gpus)} {sorted(assignment.ports)}\n"
-    (own / FILE).write_text(mine)
-    for path in (shared / FILE, *shared.glob(f"*/{FILE}")):
+    (own / RANK).write_text(mine)
+    for path in (shared / RANK, *shared.glob(f"*/{RANK}")):
         with suppress(OSError):
             theirs = path.read_text()
             if theirs.startswith(f"{launch}\n") and theirs.endswith("]\n") and theirs != mine:

@@ -1,66 +1,74 @@
 """Starts a daemon: takes the runtime folder, mounts, and becomes the keeper."""
 
 import errno
-import json
 import os
 import signal
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
 from vsysfs.base import control, linux
-from vsysfs.base.channel import bare_python, in_child
-from vsysfs.base.control import Store
+from vsysfs.base.channel import in_child
 from vsysfs.base.errors import BadInput, Failure
 from vsysfs.base.runtime_dir import default_runtime_dir
 from vsysfs.fs import mounting
-from vsysfs.fs.connection import open_device
-from vsysfs.keeper import folder
-from vsysfs.keeper.main import clean_up
+from vsysfs.fs.connection import ends_within, open_device
+from vsysfs.keeper import folder, systemd
+from vsysfs.keeper.renewal import Inheritance, exec_keeper
 from vsysfs.keeper.settings import Settings
+from vsysfs.keeper.store import CONNECTION, HOME, HOST_PROC, HOST_SYS, LOCK, USERNS, Store
 from vsysfs.keeper.worker_process import SIGNALS
-from vsysfs.launch.command import check_command, exec_command, fork_command, given_environment
-from vsysfs.launch.early_worker import brief_early_worker, end_early_worker
-from vsysfs.launch.userns import shared_user_namespace
+
+
+def store_from_systemd() -> Store:
+    """Return what systemd holds of this unit's last daemon. Without a live connection, only its lock."""
+    store = Store(systemd.take_descriptors())
+    store.is_in_systemd = bool(store)
+    if CONNECTION not in store or ends_within(store[CONNECTION], 0):
+        store.drop(*(name for name in store if name != LOCK))
+    store.is_in_systemd = False
+    return store
 
 
 @contextmanager
-def runtime_folder(settings: Settings) -> Iterator[tuple[Settings, Store]]:
-    """Takes the folder that `settings` names, or the default.
+def runtime_folder(settings: Settings, store: Store) -> Iterator[Settings]:
+    """Take the folder that `settings` names, or the default, and put its lock in `store`.
 
-    Clears it again if the daemon does not start.
+    Yields the settings for that folder. If the daemon does not start, what it made there is cleared away.
     """
     path = folder.secure(Path(settings.runtime_dir or default_runtime_dir()))
-    alone = settings.mode != "serve"
-    held = None if alone and not settings.runtime_dir else folder.lock(path)
-    if alone and held is not None and any(path.glob("views/*.json")) and (path / "policy.json").exists():
-        os.close(held)  # a node daemon that is down will come back for these
-        held = None
-    temporary = alone and held is None
-    if temporary:
-        path = folder.temporary(path)
+    held = store.get(LOCK)
+    # The daemon of one view keeps out of the way of a node's daemon, also of one that is down or yet to come.
+    if held is None and (
+        settings.takes_containers or (settings.runtime_dir and not folder.has_saved_state(path))
+    ):
         held = folder.lock(path)
+    if held is None and not settings.takes_containers:
+        path = folder.temporary(path)
+        held, settings = folder.lock(path), settings._replace(temporary=True)
     if held is None and not settings.take_over:
         raise Failure(
             f"a daemon already runs in {path}; `vsysfs restart` reloads its code, and --take-over replaces it"
         )
-    settings = settings._replace(runtime_dir=str(path), temporary=temporary, take_over=held is None)
-    store: Store = {} if held is None else {"lock": [held]}
+    settings = settings._replace(runtime_dir=str(path), take_over=held is None)
+    is_new = held is not None and CONNECTION not in store
     try:
         if held is not None:
-            mounting.unmount(str(path / "mount"))
-            folder.clear(str(path), keep_views=not alone)
-        yield settings, store
+            store[LOCK] = held
+        if is_new:
+            mounting.unmount(str(path / folder.MOUNTPOINT))
+            folder.clean_up(settings._replace(mountpoint=None, temporary=False))  # after one that was killed
+        folder.make_state_folder(path)
+        yield settings
     except BaseException:
-        if held is not None:
-            clean_up(settings._replace(mountpoint=None))
+        if is_new:
+            folder.clean_up(settings._replace(mountpoint=None))
         raise
 
 
 def check_mountpoint(path: Path) -> str:
-    """Makes the folder if it is missing, and clears the mount of a daemon that was killed."""
+    """Return the real path of a folder for `mount`. Makes it, and clears the mount of a killed daemon."""
     real = os.path.realpath(path)
     if mounting.is_mounted(real):
         try:
@@ -81,61 +89,40 @@ def check_mountpoint(path: Path) -> str:
     return real
 
 
-def launch(
-    settings: Settings, store: Store, command: Sequence[str], variables: Mapping[str, str]
-) -> NoReturn:
-    """Mount, and become the keeper. `variables` are added to the command's environment."""
+def mount(settings: Settings, store: Store) -> Settings:
+    """Add the sockets and the FUSE mount to `store`, unless it has them or another daemon hands them over."""
     os.close(open_device())  # its remedy comes before any other
-    user_namespace = None
-    if settings.mode == "run" and not linux.may_mount():
-        user_namespace = shared_user_namespace(folder.secure(Path(default_runtime_dir())))
-        store["userns"] = [user_namespace]
-    # From here on, signals wait for the keeper, which knows how to clean up.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-    if command:
-        pid, store["start"] = fork_command(command, variables, mask, settings.mode == "run", user_namespace)
-        settings = settings._replace(command_pid=pid)
-    if not settings.take_over:
-        for name in (control.WORKER_SOCKET, control.KEEPER_SOCKET):
-            store[name] = [control.listen(settings.runtime_dir, name)]
-        if settings.node and settings.host is None:
-            store["host"] = in_child(_uncovered_host)
-        if settings.mode == "serve" and not linux.may_mount():
-            settings = settings._replace(mountpoint=f"{settings.runtime_dir}/mount")
-            os.makedirs(f"{settings.runtime_dir}/mount", exist_ok=True)
-        if settings.mountpoint:
-            store["connection"] = [mounting.mount_here(settings.mountpoint)]
-        else:
-            connection, home = mounting.mount_privately(settings.runtime_dir, user_namespace)
-            store.update(connection=[connection], home=[home])
-    if command:  # or whoever reads its output, or writes its input, would not see it close them
-        null = os.open(os.devnull, os.O_RDWR)
-        for fd in (0, 1):
-            os.dup2(null, fd)
-    linux.raise_open_file_limit()
-    for fds in store.values():
-        for fd in fds:
-            os.set_inheritable(fd, True)
-    brief_early_worker(settings, store.get("home", ()))
-    print(end="", flush=True)  # `sys.stdout` is None if it was closed
-    # A new image, without the libraries that read the policy, and without the command in its arguments, where
-    # a job's `pgrep -f` or `pkill -f` would find it.
-    os.execv(
-        sys.executable,
-        bare_python("vsysfs.keeper.main", *settings.to_arguments(), json.dumps(store)),
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # they wait for the keeper, which knows how to clean up
+    if settings.node and settings.host is None and HOST_SYS not in store:
+        store[HOST_SYS], store[HOST_PROC] = in_child(_uncovered_host)
+    if settings.take_over:
+        return settings
+    store.update(
+        {name: control.listen(settings.runtime_dir, name) for name in folder.SOCKETS if name not in store}
     )
+    if CONNECTION in store:
+        return settings
+    if not settings.mountpoint and USERNS not in store and not linux.may_mount():
+        settings = settings._replace(mountpoint=f"{settings.runtime_dir}/{folder.MOUNTPOINT}")
+        os.makedirs(f"{settings.runtime_dir}/{folder.MOUNTPOINT}", exist_ok=True)
+    if settings.mountpoint:
+        store[CONNECTION] = mounting.mount_here(settings.mountpoint)
+    else:
+        store[CONNECTION], store[HOME] = mounting.mount_privately(settings.runtime_dir, store.get(USERNS))
+    return settings
 
 
-def run_in_this_view(settings: Settings, command: Sequence[str]) -> NoReturn:
-    """Becomes the command, with no daemon: the view that this process is in is the one that it asked for."""
-    check_command(command)
-    end_early_worker(settings)
-    clean_up(settings)
-    exec_command(command, given_environment())
+def become_keeper(settings: Settings, store: Store) -> NoReturn:
+    """Go on in a new image: without the libraries that read the policy, and with no command in its arguments,
+    where a job's `pgrep -f` or `pkill -f` would find it.
+    """
+    linux.raise_open_file_limit()
+    print(end="", flush=True)  # `sys.stdout` is None if it was closed
+    exec_keeper(Inheritance(settings, dict(store)))
 
 
 def _uncovered_host() -> Sequence[int]:
-    """/sys and /proc as they are without the view that --node puts on them."""
+    """Return /sys and /proc as they are without the view that --node puts on them."""
     from vsysfs.mounts.target import Target
 
     target = Target(os.getpid())

@@ -15,8 +15,8 @@ from typing import IO
 
 from vsysfs.base import linux
 from vsysfs.base.channel import in_child
-from vsysfs.base.control import namespace
 from vsysfs.base.errors import Failure
+from vsysfs.base.processes import namespace
 
 _LOCK_SECONDS = 120
 

@@ -1,11 +1,11 @@
-"""The process that serves.
+"""The worker: puts its parts together, and starts them.
 
-It may be killed at any moment, so it holds nothing that is not also saved or kept.
+It may be killed at any moment, so it holds nothing that its keeper does not hold too.
 """
 
 import dataclasses
 import gc
-import importlib
+import json
 import logging
 import os
 import signal
@@ -14,50 +14,54 @@ import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 import trio
 
 from vsysfs.base.channel import Channel, error_message
-from vsysfs.base.control import METRICS_SOCKET, WORKER_SOCKET, Store, receive_store
+from vsysfs.base.control import WORKER_SOCKET
 from vsysfs.base.errors import Failure, describe
-from vsysfs.base.linux import closing_fd, disable_huge_pages, raise_open_file_limit
+from vsysfs.base.linux import disable_huge_pages
 from vsysfs.base.log_stream import LogStream
-from vsysfs.base.pidfd import pidfd_open
-from vsysfs.base.processes import mount_namespace
-from vsysfs.base.protocol import KEEPS_FILES, Go, Keep, Op, encode
+from vsysfs.base.protocol import Go, Op
 from vsysfs.base.text import printable
 from vsysfs.base.typed_json import from_json
-from vsysfs.base.version import installed_version
-from vsysfs.daemon import stranded
-from vsysfs.daemon.admission import Lifecycle
+from vsysfs.base.version import code_stamp, installed_version
+from vsysfs.daemon.admission import Admission
 from vsysfs.daemon.decider import Decider
+from vsysfs.daemon.detach import detach_each
 from vsysfs.daemon.follower import Follower
-from vsysfs.daemon.keeper_link import KeeperLink, MounterLink
+from vsysfs.daemon.keeper_link import KeeperLink, receive
 from vsysfs.daemon.kept_files import KeptFiles
 from vsysfs.daemon.machine import Machine
+from vsysfs.daemon.migration import Migration
+from vsysfs.daemon.mounter_link import Mounter
+from vsysfs.daemon.new_kinds import with_new_kinds
 from vsysfs.daemon.policies import Policies
-from vsysfs.daemon.problems import RETRY_SECONDS, Faults
+from vsysfs.daemon.problems import DAEMON, RETRY_SECONDS, Effect, Problem, Problems, fault
+from vsysfs.daemon.record import ON_STOP
 from vsysfs.daemon.records import Records
 from vsysfs.daemon.refusing_views import RefusingViews
 from vsysfs.daemon.status import WorkerStatus
-from vsysfs.daemon.views import FrontEnd, ViewRequest, Views
+from vsysfs.daemon.unknown_views import find_stranded
+from vsysfs.daemon.upkeep import Upkeep
+from vsysfs.daemon.views import Views
 from vsysfs.daemon.watch import Watch
 from vsysfs.frontends.control import Control
-from vsysfs.frontends.nri.skipped import SkippedContainers
+from vsysfs.frontends.own_view import node_record, only_record
+from vsysfs.fs.invalidate import Invalidator
 from vsysfs.fs.operations import Filesystem
 from vsysfs.fs.session import Session
 from vsysfs.fs.values import Openers, RecentValues
 from vsysfs.host.files import open_host
 from vsysfs.host.tree import Tree
+from vsysfs.keeper.log import let_go_of_caller
 from vsysfs.keeper.settings import Settings
-from vsysfs.keeper.worker_process import DRAIN_SECONDS, DRAIN_SIGNAL, EARLY, UNHURRIED
-from vsysfs.oci.container import Container
-from vsysfs.policy.assignment import Assignment
-from vsysfs.policy.summary import as_text, summarize
+from vsysfs.keeper.store import CONNECTION, HOME, HOST_PROC, HOST_SYS, METRICS, OWNER, QUEUE, receive_table
+from vsysfs.keeper.worker_process import DRAIN_SECONDS, DRAIN_SIGNAL
 
 log = logging.getLogger("vsysfs")
-
 
 #: How long new containers wait for a new worker to catch up. It goes on with that afterwards.
 _CATCH_UP_SECONDS = 20
@@ -68,49 +72,45 @@ _LOG = LogStream()
 
 class Worker:
     def __init__(
-        self,
-        settings: Settings,
-        keeper: Channel,
-        store: Store,
-        go: Go,
-        mounter: Mounter,
-        nursery: trio.Nursery,
+        self, settings: Settings, keeper: Channel, store: dict[str, int], go: Go, nursery: trio.Nursery
     ) -> None:
-        self._settings, self._go, self._nursery = settings, go, nursery
-        self._keeper = KeeperLink(keeper, go.keeper_pid or os.getppid())
-        self._store = store
-        self._files = files = KeptFiles(settings.runtime_dir, self._keeper, store, go.lock_inode)
-        self._faults = Faults(settings.runtime_dir, files)
-        self._policies = Policies(settings.policy, settings.runtime_dir, files)
-        if settings.mode != "serve":
-            self._policies.extra_gpus = frozenset((vendor, device) for vendor, device in settings.extra_gpus)
+        """Take up what the keeper holds. Only a daemon's first worker reads a file of the user's here."""
+        self._settings, self._store, self._go, self._nursery = settings, store, go, nursery
+        self._keeper = KeeperLink(keeper, go.keeper_pid)
+        saves_in = settings.runtime_dir if settings.takes_containers else None
+        files = KeptFiles(self._keeper, store, saves_in, go.lock_inode)
+        self._problems = problems = Problems(files)
+        self._records = records = Records(files, problems, settings.runtime_dir)
+        self._migration = Migration(saves_in, files, records.new_key) if saves_in and go.first else None
+        if self._migration:
+            self._migration.convert(store)
+        records.load()
+        self._policies = policies = Policies(settings.policy, files, problems)
+        if not settings.takes_containers:
+            policies.extra_gpus = frozenset(settings.extra_gpus)
         elif go.first:
-            self._policies.load()
-        else:
-            self._policies.resume()
+            policies.load(has_containers=any(record.view for record in records))
+
         host = open_host(settings.host)
-        if "host" in store:
-            host = dataclasses.replace(host, sys=Tree(store["host"][0]), proc=Tree(store["host"][1]))
-        self._machine = Machine(host, lambda: self._policies.extra_gpus, hurried=go.answered)
+        if HOST_SYS in store:
+            host = dataclasses.replace(host, sys=Tree(store[HOST_SYS]), proc=Tree(store[HOST_PROC]))
+        self._machine = machine = Machine(host, lambda: policies.extra_gpus, hurried=go.answered)
         values = RecentValues(files.table("values", RecentValues.size()))
         openers = Openers(files.table("openers", Openers.size()))
         self._filesystem = Filesystem(values, openers, lambda served: self._follower.sweep_soon(served))
-        self._mounter = mounter
-        records = Records(settings.runtime_dir, files)
-        self._views = Views(self._machine, self._filesystem, records, self._keeper, self._mounter, nursery)
-        self._watch = Watch(settings, self._faults, self._keeper, self._mounter, files, _LOG)
-        self._refusing = RefusingViews(self._machine, self._policies, self._faults)
-        connection = store["connection"][0]
-        self._follower: Follower = Follower(
-            self._machine, self._views, partial(mounter.invalidate, connection), self._faults
-        )
-        self._status = WorkerStatus(self._machine, self._policies, self._views, self._faults)
-        decider = Decider(self._machine, self._policies, self._follower.rescan)
-        self._lifecycle = Lifecycle(decider, self._views, self._status, self._follower)
-        self._session = Session(
-            self._filesystem, store["queue"][0], bytes.fromhex(go.init), None if go.answered else connection
-        )
-        self._stopping = False
+        self._mounter = mounter = Mounter(settings.mountpoint, store.get(HOME), self._may_restart_mounter)
+        self._views = Views(machine, self._filesystem, records, files)
+        self._upkeep = Upkeep(records, self._views, problems, mounter, nursery)
+        invalidator = Invalidator(partial(mounter.invalidate, store[CONNECTION]))
+        self._follower: Follower = Follower(machine, self._upkeep, invalidator, problems)
+        self._decider = Decider(machine, policies, self._follower.rescan)
+        self._admission = Admission(self._decider, self._upkeep, problems, self._follower)
+        self._status = WorkerStatus(machine, policies, records, problems)
+        self._watch = Watch(problems, self._keeper, mounter, files, _LOG)
+        self._refusing = RefusingViews(machine, policies, problems)
+        unanswered = None if go.answered else store[CONNECTION]
+        self._session = Session(self._filesystem, store[QUEUE], bytes.fromhex(go.init), unanswered)
+        self._is_draining = False
         self._metrics_socket: socket.socket | None = None
 
     async def start(self) -> None:
@@ -119,43 +119,87 @@ class Worker:
         Once it is up, only the first worker of a daemon can still fail, and for what its user asked of it.
         """
         settings, go, nursery = self._settings, self._go, self._nursery
-        self._views.restore(self._store, same_connection=go.answered)
-        if settings.mode == "mount" and not self._views.by_pid:
-            request = ViewRequest(FrontEnd.MOUNT, Container("mount"), None)
-            self._views.create(request, from_json(Assignment, settings.assignment or {}))
+        self._mounter.start()
+        own_key = self._open_views()
         await nursery.start(self._serve_files)
-        nursery.start_soon(self._watch_keeper)
         await nursery.start(self._take_signals)
+        nursery.start_soon(self._listen_to_keeper)
         trio.to_thread.current_default_thread_limiter().total_tokens = _MAX_THREADS
         if go.incident:
-            self._faults.note_incident(go.incident)
+            self._problems.note_mended(DAEMON, go.incident)
         self._run_part("the watch over the daemon's processes", self._watch.run)
-        if settings.metrics and not go.answered and not self._views.by_pid:
+        if settings.metrics and not go.answered and not self._views.served:
             self._serve_metrics(settings.metrics)  # a wrong address is best told at once
-        if go.first:
-            await self._cover_own_process()
+        if own_key:
+            await self._upkeep.mount(own_key)
         await self._catch_up()
         if settings.metrics:
             nursery.start_soon(self._keep_serving_metrics, settings.metrics)
         gc.freeze()
         gc.enable()
-        self._keeper.channel.send(encode(Op.READY) | {KEEPS_FILES: True})
+        self._keeper.channel.send(Op.READY)
         # Until our keeper has heard that, the old daemon may go on instead, and would lack new views.
-        while settings.take_over and go.first and self._keeper.channel.unread_share:
+        while settings.take_over and self._keeper.channel.unread_share:
             await trio.sleep(0.01)
+        self._finish_migration()
+        self._start_front_ends()
+        log.info("worker %d serves %d views", os.getpid(), len(self._views.served))
+
+    def _open_views(self) -> str | None:
+        """Serve the views of all records. Return the key of one that this worker must mount to be ready."""
+        settings, records, machine = self._settings, self._records, self._machine
+        for record in records:
+            if record.process is None and record.view is None and not settings.nri_socket:
+                records.remove(record.key)  # only NRI would tell of its end
+                continue
+            if record.reason == ON_STOP and not self._go.stopping:
+                log.warning(
+                    "container %s: was detached as the last daemon stopped; it gets its view", record.title
+                )
+                record = dataclasses.replace(record, outcome="attached", reason="")
+            records.put(with_new_kinds(record, machine.host, machine.inventory))
+        own = None
+        if self._go.first and not settings.takes_containers:
+            own = only_record(settings, records, self._store.get(OWNER))
+        elif self._go.first and settings.node:
+            own = node_record(self._decider, records, self._go.keeper_pid)
+        if own:
+            records.put(own)
+        for record in records:
+            self._views.open(record)
+        return own.key if own and own.view and not own.view.mounted else None
+
+    def _finish_migration(self) -> None:
+        if self._migration:
+            self._migration.finish()
+            for text, when in self._migration.mended.items():
+                self._problems.note_mended(DAEMON, text, when)
+            for name in [
+                name for name in self._store if name.startswith("view ") or name in ("host", "host 1")
+            ]:
+                os.close(self._store.pop(name))
+                self._keeper.drop(name)
+
+    def _start_front_ends(self) -> None:
+        settings = self._settings
         if settings.nri_socket:
-            self._status.troubles["nri"] = "not connected to NRI yet"
+            self._problems.set(
+                DAEMON, "nri", Problem("not connected to NRI yet", Effect.NOT_READY), quietly=True
+            )
             self._run_part("the NRI plugin", partial(self._run_nri_plugin, settings.nri_socket))
-        control = Control(self._lifecycle, self._watch.look, takes_containers=settings.mode == "serve")
-        self._run_part("the control socket", partial(control.serve, self._store[WORKER_SOCKET][0]))
-        log.info("worker %d serves %d views", os.getpid(), len(self._views.by_pid))
+        control = Control(
+            self._admission, self._status, self._watch.look, takes_containers=settings.takes_containers
+        )
+        self._run_part("the control socket", partial(control.serve, self._store[WORKER_SOCKET]))
+        if OWNER in self._store:
+            self._nursery.start_soon(self._end_with_command, self._store[OWNER])
 
     def _run_part(self, part: str, run: Callable[[], Awaitable[object]]) -> trio.Event:
         """Run a part whose failure must not end the worker. The event tells that it has finished."""
         finished = trio.Event()
 
         async def run_to_its_end() -> None:
-            await self._faults.keep_running(part, run)
+            await self._problems.keep_running(part, run)
             finished.set()
 
         self._nursery.start_soon(run_to_its_end)
@@ -164,26 +208,33 @@ class Worker:
     async def _catch_up(self) -> None:
         """Bring the mounts up to date and prepare for new containers, but wait for that only so long."""
         steps = [self._run_part("mounting the views", self._mount_views)]
-        if self._settings.mode == "serve":
+        if self._settings.takes_containers:
             steps.append(self._run_part("reading the policy", self._prepare_policy))
-            if not self._go.answered:
-                steps.append(self._run_part("the search for dead views", self._report_stranded))
+            if self._go.first:
+                steps.append(self._run_part("the search for dead views", self._find_stranded))
         with trio.move_on_after(_CATCH_UP_SECONDS):
             for step in steps:
                 await step.wait()
         self._run_part("following the host", partial(self._follower.run, inherited=self._go.answered))
 
     async def _mount_views(self) -> None:
-        if self._settings.mode == "serve":
-            self._mounter.start()
         if self._machine.outdated:
             await self._follower.rescan()
-        await self._views.apply_all()
-        if self._settings.mode == "run":
-            self._mounter.stop()
+        for record in self._records:
+            self._upkeep.track(record)
+        self._run_part("the watch over the containers", self._upkeep.watch)
+        if self._settings.takes_containers or not self._go.first:  # or the one view has just been mounted
+            await self._upkeep.catch_up(_CATCH_UP_SECONDS)
+
+    async def _find_stranded(self) -> None:
+        known = {record.key for record in self._records}
+        search = partial(find_stranded, self._settings.runtime_dir, known)
+        for record in await trio.to_thread.run_sync(search, abandon_on_cancel=True):
+            if all(record.slot != other.slot for other in self._records):
+                self._upkeep.track(record)
 
     async def _prepare_policy(self) -> None:
-        if not self._go.first and not await self._try_policy():
+        if not await self._try_policy():
             self._run_part("reading the policy", self._wait_for_policy)
         await trio.to_thread.run_sync(installed_version)  # before an upgrade can change the answer
         await self._refusing.check()
@@ -197,7 +248,6 @@ class Worker:
         return not self._policies.fault
 
     async def _wait_for_policy(self) -> None:
-        log.error("%s", self._policies.fault)
         while self._policies.fault:
             await trio.sleep(RETRY_SECONDS)
             await self._try_policy()
@@ -206,85 +256,85 @@ class Worker:
         await self._follower.rescan()
         await self._refusing.check()
 
-    async def _report_stranded(self) -> None:
-        def is_known(namespace: int, folder: str) -> bool:
-            records = [attached.record for attached in list(self._views.by_pid.values())]
-            return any(folder == r.folder or namespace == mount_namespace(r.pid) for r in records)
-
-        await stranded.report(self._faults, is_known)
+    def _may_restart_mounter(self) -> bool:
+        """Return whether a new mounter would be of our release. If not, have the whole daemon renewed."""
+        is_same = code_stamp() == self._go.code_stamp
+        if not is_same:
+            self._keeper.channel.send(Op.RESTART)
+        return is_same
 
     async def _run_nri_plugin(self, socket_path: str) -> None:
         from vsysfs.frontends.nri import plugin
 
-        await plugin.run(
-            self._lifecycle, socket_path, SkippedContainers(self._settings.runtime_dir, self._files)
-        )
+        await plugin.run(self._admission, socket_path)
 
     def _serve_metrics(self, address: str) -> None:
         from vsysfs.daemon.metrics import Metrics
 
         metrics = Metrics(self._status, self._filesystem, self._machine, self._go.replacements)
         self._metrics_socket = metrics.serve(address)
-        if self._go.frees_port:  # any other keeper would hold the port for good
-            self._keeper.send(Keep(METRICS_SOCKET), [self._metrics_socket.fileno()])
+        self._keeper.keep(METRICS, self._metrics_socket.fileno())
 
     async def _keep_serving_metrics(self, address: str) -> None:
         """Try until the port is free."""
         while self._metrics_socket is None:
             try:
                 self._serve_metrics(address)
-                self._faults.set("metrics", None)
+                self._problems.set(DAEMON, "metrics", None)
             except (Failure, OSError, ImportError, RuntimeError) as error:
-                self._faults.set("metrics", f"no metrics: {describe(error)}")
+                self._problems.set(DAEMON, "metrics", fault(f"no metrics: {describe(error)}"))
                 await trio.sleep(RETRY_SECONDS)
 
-    async def _cover_own_process(self) -> None:
-        """Put the view of `run` on its command, or that of --node on the daemon's own namespace."""
-        settings = self._settings
-        if settings.mode == "run" and settings.command_pid:
-            front_end, id, pid = FrontEnd.RUN, "run", settings.command_pid
-            assignment = from_json(Assignment, settings.assignment or {})
-        elif settings.node:
-            from vsysfs.policy.selection.decide import assign_limit
-
-            machine = self._machine
-            front_end, id, pid = FrontEnd.NODE, "node", self._go.keeper_pid
-            inventory = machine.with_port_states(None)
-            assignment = assign_limit(self._policies.current, machine.host, inventory, os.environ)
-            if self._policies.current.audit:
-                summary = summarize(assignment, inventory, of_container=False)
-                log.info("the node: audit: would get %s", as_text(summary))
-                return
-        else:
-            return
-        with closing_fd(pidfd_open(pid)) as pidfd:
-            attached = self._views.create(ViewRequest(front_end, Container(id), pidfd), assignment)
-        await self._views.apply(attached)
+    # How a worker ends
 
     async def _serve_files(self, task_status: trio.TaskStatus[None]) -> None:
         await self._session.run(task_status)
-        if not self._stopping:
+        if not self._is_draining:
             self._keeper.channel.send(Op.UNMOUNTED)
         self._exit(0)
 
-    async def _watch_keeper(self) -> None:
-        """Die with the keeper, which sends nothing more: a new daemon cannot get this connection."""
-        await trio.lowlevel.wait_readable(self._keeper.channel.fileno())
+    async def _listen_to_keeper(self) -> None:
+        """Detach all if the keeper says so, and die with it: no other process may use its connection."""
+        with suppress(EOFError):
+            if not self._go.stopping:
+                await receive(self._keeper.channel)
+            self._run_part("detaching the containers", self._detach_all)
+            await receive(self._keeper.channel)
         os.killpg(0, signal.SIGKILL)
+
+    async def _detach_all(self) -> None:
+        self._admission.stopping = True
+        for result in await detach_each(self._records, (), partial(self._upkeep.detach, ON_STOP)):
+            if result.error or result.in_use:
+                log.warning("%s", result)
+        self._keeper.channel.send(Op.FINISHED)
+
+    async def _end_with_command(self, pidfd: int) -> None:
+        """End the daemon with its command or, for `run`, with the last process that the command has left."""
+        await trio.lowlevel.wait_readable(pidfd)
+        if not self._settings.takes_containers:
+            await self._upkeep.catch_up(_CATCH_UP_SECONDS)
+            if self._records:
+                self._keeper.channel.send(Op.QUIET)
+                let_go_of_caller()
+                await self._upkeep.has_none_left.wait()
+        elif self._settings.detach_on_stop:
+            await self._detach_all()
+        self._keeper.channel.send(Op.FINISHED)
 
     async def _take_signals(self, task_status: trio.TaskStatus[None]) -> None:
         # The others stay blocked: a batch system sends its signals to every process of a job.
-        taken = {DRAIN_SIGNAL, signal.SIGHUP, *([] if self._settings.command_pid else [signal.SIGTERM])}
+        taken = {DRAIN_SIGNAL, signal.SIGHUP, *([] if OWNER in self._store else [signal.SIGTERM])}
         with trio.open_signal_receiver(*taken) as signals:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, taken)
             task_status.started()
             async for number in signals:
                 if number != signal.SIGHUP:
-                    self._stopping = True
+                    self._is_draining = True
                     self._session.stop()
                     await trio.sleep(DRAIN_SECONDS)
                     self._exit(1)
-                if self._settings.mode == "serve":
+                if self._settings.takes_containers:
                     self._run_part("a reload", partial(self._policies.reload, self._on_new_policy))
 
     def _exit(self, code: int) -> NoReturn:
@@ -296,31 +346,28 @@ class Worker:
         os._exit(code)
 
 
-async def _run(settings: Settings, keeper: Channel, store: Store, go: Go, mounter: Mounter | None) -> None:
-    mounter = mounter or Mounter(settings.mountpoint, store["home"][0] if "home" in store else None)
+async def _run(settings: Settings, keeper: Channel, store: dict[str, int], go: Go) -> None:
     async with trio.open_nursery() as nursery:
         try:
-            await Worker(settings, keeper, store, go, mounter, nursery).start()
+            await Worker(settings, keeper, store, go, nursery).start()
         except (Failure, OSError) as error:
-            keeper.send(error_message(error))
-            os._exit(1)
+            _fail(keeper, error)
 
 
-def _rehearse(settings: Settings, keeper: Channel) -> None:
-    """Does what a broken upgrade would fail at, while the old worker still serves."""
-    importlib.import_module("vsysfs.policy.selection.decide")
-    importlib.import_module("vsysfs.frontends.slurm")
-    for wanted, module in (
-        (settings.metrics, "daemon.metrics"),
-        (settings.nri_socket, "frontends.nri.plugin"),
-    ):
-        if wanted:
-            importlib.import_module(f"vsysfs.{module}")
-    try:
-        Policies(settings.policy, settings.runtime_dir).check_saved()
-    except Failure as error:
+def _fail(keeper: Channel, error: Exception) -> NoReturn:
+    with suppress(OSError):
         keeper.send(error_message(error))
-        sys.exit(1)
+    os._exit(1)
+
+
+def _rehearse(settings: Settings) -> None:
+    """Load all that this worker needs while the daemon that it takes over from still serves."""
+    from vsysfs.launch.trial import load_all_code
+    from vsysfs.policy.file.load import load_policy
+
+    load_all_code()
+    if settings.policy:
+        load_policy(Path(settings.policy))
 
 
 class _OneLine(logging.Formatter):
@@ -335,27 +382,20 @@ def main() -> None:
     disable_huge_pages()  # each waiting reader holds a 1 MiB buffer of libfuse's, and uses one page of it
     keeper = Channel.of(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    arguments, mounter = sys.argv[1:], None
-    if arguments == [EARLY]:
-        raise_open_file_limit()  # any other worker inherits the keeper's
-        try:
-            message, [home] = keeper.receive(None)
-        except EOFError:  # the command was killed as it started
-            return
-        arguments, mounter = message["arguments"], Mounter(None, home)
-        with suppress(OSError):  # its first job tries again
-            mounter.start()
-    settings = Settings.from_arguments(arguments)
+    settings: Settings = from_json(Settings, json.loads(sys.argv[1]))
     handler = logging.StreamHandler(_LOG)
     handler.setFormatter(_OneLine())
+    # The daemon of `run` shares its standard error with the job.
     logging.basicConfig(
-        level=logging.INFO if settings.mode == "serve" else logging.WARNING, handlers=[handler]
+        level=logging.INFO if settings.takes_containers else logging.WARNING, handlers=[handler]
     )
     # A reply to a request that its caller gave up is no fault.
     logging.getLogger("pyfuse3").setLevel(logging.CRITICAL)
     with suppress(EOFError, BrokenPipeError):
-        if UNHURRIED in sys.argv[2:] and settings.mode == "serve":
-            _rehearse(settings, keeper)
+        try:
+            if settings.take_over:
+                _rehearse(settings)
+        except Failure as error:
+            _fail(keeper, error)
         keeper.send(Op.WARM)
-        store: Store = {}
-        trio.run(_run, settings, keeper, store, receive_store(keeper, store, None), mounter)
+        trio.run(_run, settings, keeper, *receive_table(keeper, None))

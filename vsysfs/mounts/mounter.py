@@ -21,6 +21,16 @@ from vsysfs.mounts.plan import INVALIDATION_SECONDS, JOB_SECONDS, Detach, Visit
 from vsysfs.mounts.reconcile import reconcile
 from vsysfs.mounts.target import Target
 
+#: A batch system sends these to every process of a job, and the mounter of `run` is one.
+_SENT_TO_WHOLE_JOBS = (
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
+
 
 def main() -> None:
     """Take jobs until standard input ends.
@@ -28,7 +38,7 @@ def main() -> None:
     The arguments are the path of the FUSE mount and, if that has a namespace of its own, its descriptor.
     """
     jobs = Channel.of(0)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.pthread_sigmask(signal.SIG_SETMASK, _SENT_TO_WHOLE_JOBS)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     os.umask(0)

@@ -8,6 +8,7 @@ from collections.abc import Sequence, Set
 from pathlib import Path
 
 from vsysfs.base.nodes import majors_of
+from vsysfs.base.processes import stat_of
 from vsysfs.base.runtime_dir import in_user_namespace
 from vsysfs.oci.container import Config
 from vsysfs.oci.hook_entry import is_ours
@@ -62,7 +63,7 @@ def _is_enforced(pid: int) -> bool:
     if os.geteuid() != 0 or in_user_namespace():
         return False
     try:
-        parent = int(Path(f"/proc/{pid}/status").read_bytes().partition(b"\nPPid:")[2].split()[0])
+        parent = stat_of(pid).parent
         return Path(f"/proc/{pid}/cgroup").read_bytes() != Path(f"/proc/{parent}/cgroup").read_bytes()
     except OSError:
         return False

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vsysfs.base.linux import closing_fd
+from vsysfs.base.processes import stat_of
 from vsysfs.oci.container import Config
 
 _MAX_BYTES = 1 << 20
@@ -37,13 +38,9 @@ def _podmans(id: str, pid: int) -> str:
     """Podman starts the runtime through `conmon -c ID -n NAME`."""
     with suppress(OSError):
         for _ in range(_ANCESTORS):
-            pid = parent_of(pid)
+            pid = stat_of(pid).parent
             words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
             options = dict(itertools.pairwise(words))
             if options.get("-c") == id:
                 return options.get("-n", "")
     return ""
-
-
-def parent_of(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])

@@ -72,7 +72,7 @@ def _receive(sock: _socket.socket, timeout: float) -> "dict[str, Any]":
     return _parse(data[4:])
 
 
-def _ask(folder: str, fields: dict[str, str], fds: list[int], wait: float, grace: float) -> "dict[str, Any]":
+def _ask(folder: str, fields: dict[str, str], fds: list[int], wait: float) -> "dict[str, Any]":
     """Return the daemon's answer, or an error if there is none. Asks again if its worker dies meanwhile."""
     quote = _json.encode_basestring_ascii
     body = ("{" + ",".join(f"{quote(key)}:{quote(value)}" for key, value in fields.items()) + "}").encode()
@@ -82,7 +82,7 @@ def _ask(folder: str, fields: dict[str, str], fds: list[int], wait: float, grace
     while True:
         sock, connected = _socket.socket(_socket.AF_UNIX), False
         try:
-            sock.settimeout(wait + grace)
+            sock.settimeout(wait + _GRACE)
             posix.chdir(folder)  # a socket's address holds only 108 bytes
             sock.connect("control.sock")
             connected = True
@@ -90,7 +90,7 @@ def _ask(folder: str, fields: dict[str, str], fds: list[int], wait: float, grace
                 sock.sendmsg([len(body).to_bytes(4, "big") + body], rights)
             except BrokenPipeError:
                 pass  # a refusal is waiting
-            reply = _receive(sock, wait + grace)
+            reply = _receive(sock, wait + _GRACE)
             return _receive(sock, _WORK_SECONDS) if "working" in reply else reply
         except OSError as error:
             if connected:  # however long that worker took to die, the next gets a full wait
@@ -124,14 +124,13 @@ def _run(options: dict[str, str], data: bytes) -> int:
         from vsysfs.oci.precreate import precreate
 
         return precreate(
-            state, folder, options["--on-error"], lambda fd: _ask(folder, {"op": "grant"}, [fd], wait, _GRACE)
+            state, folder, options["--on-error"], lambda fd: _ask(folder, {"op": "grant"}, [fd], wait)
         )
 
-    fields = {"id": str(state["id"]), "bundle": str(state.get("bundle", ""))}
-    if stage == "poststop":
-        _ask(folder, {"op": "release", **fields}, [], 0, 1)  # if this fails, the daemon sees the exit itself
+    if stage == "poststop":  # installed hooks may still ask for it, but the daemon sees each exit by itself
         return 0
 
+    fields = {"id": str(state["id"]), "bundle": str(state.get("bundle", ""))}
     if fields["bundle"] == "/":
         # crun reports its working folder, which it loses as it makes nodes for a user namespace. Its child,
         # which has run nothing of the image yet, is still there.
@@ -145,7 +144,7 @@ def _run(options: dict[str, str], data: bytes) -> int:
 
         return start_unfiltered(fields["id"], f"{error.filename}: {error.strerror}")
     fds = [_pidfd_open(state["pid"]), config]
-    reply = _ask(folder, {"op": "attach", "view": options["--view"], **fields}, fds, wait, _GRACE)
+    reply = _ask(folder, {"op": "attach", "view": options["--view"], **fields}, fds, wait)
     if "error" not in reply:
         return 0
     from vsysfs.oci.fallback import without_view

@@ -6,12 +6,11 @@ from typing import Any
 
 from vsysfs.base import control
 from vsysfs.base.errors import Failure
+from vsysfs.base.processes import namespace
 from vsysfs.base.protocol import Op
 
 _KEEPER_SECONDS = 7  # it gives up on the filesystem after 5
 _BRIEF_SECONDS = 5  # for the worker, once something is known to be wrong
-#: What a worker of the first release does not tell.
-_LATER_KEYS = ("daemon_version", "policy", "audit", "skipped", "audited", "detached")
 
 
 def daemon_status(folder: Path, own: bool) -> dict[str, Any]:
@@ -25,16 +24,15 @@ def daemon_status(folder: Path, own: bool) -> dict[str, Any]:
     try:
         keeper = _ask_keeper(folder, report)
         report.update(pid=keeper["pid"], keeper_pid=keeper["keeper_pid"], replacements=keeper["replacements"])
-        report["problems"] = keeper.get("problems", [])
+        report["problems"] = keeper["problems"]
         if not keeper["healthy"]:
             raise Failure("the filesystem does not answer")
         worker = control.request(folder, Op.STATUS, timeout=_BRIEF_SECONDS if report["problems"] else 60)
-        report.update(views=worker["views"], problems=worker["problems"])
-        report.update(serving=True, healthy=not worker.get("degraded"))
-        report.update({key: worker[key] for key in _LATER_KEYS if key in worker})
-        if own and keeper["mount_namespace"] != control.namespace("self", "mnt"):
+        is_ready, is_degraded = worker.pop("ready"), worker.pop("degraded")
+        report.update(worker, serving=True, healthy=not is_degraded)
+        if own and keeper["mount_namespace"] != namespace("self", "mnt"):
             raise Failure("the daemon that serves is not this container's")
-        if own and not worker["ready"]:
+        if own and not is_ready:
             raise Failure("the daemon is not ready for new containers")
     except Failure as error:
         report.update(healthy=False, serving=False, problems=[str(error), *report["problems"]])

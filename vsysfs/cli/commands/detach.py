@@ -1,7 +1,6 @@
 """`vsysfs detach`."""
 
 from dataclasses import asdict
-from itertools import chain
 from typing import Annotated
 
 import typer
@@ -24,18 +23,14 @@ def detach(
     import syslog
 
     from vsysfs.cli.output import print_json, print_plain
-    from vsysfs.daemon.detach import Detacher
+    from vsysfs.daemon import detach_command
 
     if everyone == bool(containers):
         raise BadInput("name containers, as `vsysfs status` lists them, or give --all")
     folder = str(runtime_dir or default_runtime_dir())
-    detacher = Detacher(folder, "by `vsysfs detach`")
     syslog.openlog("vsysfs")  # there may be no daemon to log it
-    results = []
-    for result in chain(
-        detacher.detach(containers or None), detacher.detach_unrecorded() if everyone else ()
-    ):
-        results.append(result)
+    results = detach_command.detach(folder, containers or ())
+    for result in results:
         syslog.syslog(syslog.LOG_NOTICE, printable(str(result)))
         if not as_json:
             print_plain(printable(str(result)))

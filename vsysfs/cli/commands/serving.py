@@ -30,13 +30,11 @@ def mount(
     runtime_dir: RuntimeDirOption = None,
 ) -> None:
     """Serve one view at DIR/sys and DIR/dev/infiniband, until Ctrl-C or SIGTERM."""
-    from vsysfs.keeper.settings import Settings
     from vsysfs.launch.one_view import start_one_view
     from vsysfs.report.survey import simulator_hint
 
-    settings = Settings("mount", str(runtime_dir or ""), mountpoint=str(directory))
     with simulator_hint(host):
-        start_one_view(settings, policy, view, host, [], _warn)
+        start_one_view(runtime_dir, policy, view, host, directory, _warn)
 
 
 def run(
@@ -48,16 +46,16 @@ def run(
     runtime_dir: RuntimeDirOption = None,
 ) -> None:
     """Run a command with a view as its /sys and /dev/infiniband. Needs no engine and no root."""
-    from vsysfs.keeper.settings import Settings
+    from vsysfs.launch.command import Command
     from vsysfs.launch.one_view import start_one_view
     from vsysfs.report.survey import simulator_hint
 
-    settings = Settings("run", str(runtime_dir or ""), early_worker=context.obj)  # from `main`
     with simulator_hint(host):
-        start_one_view(settings, policy, view, host, command, _warn)
+        start_one_view(runtime_dir, policy, view, host, Command(command, context.obj), _warn)
 
 
 def serve(
+    context: typer.Context,
     command: Annotated[
         list[str] | None, typer.Argument(metavar="[-- CMD...]", help="Live as long as this command does.")
     ] = None,
@@ -85,22 +83,17 @@ def serve(
     on_stop: Annotated[
         OnStop,
         typer.Option(
-            help="If no daemon takes over: keep the views for the next one, or give containers the real /sys."
+            help="If no daemon takes over: keep the views, or give containers the real /sys until one starts."
         ),
     ] = OnStop.KEEP,
 ) -> None:
     """The node daemon: a view for each container, with the devices that its runtime granted."""
-    from vsysfs.host.load import prepare_host
-    from vsysfs.keeper import folder
     from vsysfs.keeper.settings import Settings
-    from vsysfs.launch import start as launch
-    from vsysfs.policy.file.load import load_policy
+    from vsysfs.launch.command import Command
+    from vsysfs.launch.serve import start_node_daemon
 
     check_metrics_address(metrics)
-    if policy:
-        load_policy(policy)
     settings = Settings(
-        "serve",
         str(runtime_dir or ""),
         policy=str(policy.absolute()) if policy else None,
         nri_socket=str(nri_socket.absolute()) if nri_socket else _NRI_SOCKET if nri else None,
@@ -109,6 +102,4 @@ def serve(
         take_over=take_over,
         detach_on_stop=on_stop is OnStop.DETACH,
     )
-    with launch.runtime_folder(settings) as (settings, store):
-        replayed = prepare_host(host, Path(settings.runtime_dir, folder.HOSTS))
-        launch.launch(settings._replace(host=replayed), store, command or [], {})
+    start_node_daemon(settings, host, Command(command, context.obj) if command else None)

@@ -51,7 +51,7 @@ def status(
 
 
 def restart(runtime_dir: RuntimeDirOption = None, as_json: JsonOption = False) -> None:
-    """Replace the worker with one that runs the installed code.
+    """Have the daemon run the installed code, as after an upgrade.
 
     Containers keep their views and open files.
     """

@@ -17,12 +17,12 @@ import trio
 from vsysfs.base.channel import readable
 from vsysfs.base.errors import Failure, describe
 from vsysfs.base.pidfd import pidfd_open, pidfd_send_signal
-from vsysfs.daemon.admission import Lifecycle
-from vsysfs.daemon.decider import in_thread
-from vsysfs.daemon.views import FrontEnd, ViewRequest
+from vsysfs.base.processes import ProcessId
+from vsysfs.daemon.admission import Admission, Request
+from vsysfs.daemon.decider import Refused, in_thread
+from vsysfs.daemon.record import LATE, Announcement, Record
 from vsysfs.frontends.nri import translate
 from vsysfs.frontends.nri.messages import STATE_RUNNING, STATE_STOPPED, Message
-from vsysfs.frontends.nri.skipped import SkippedContainers
 from vsysfs.host.inventory import Node
 from vsysfs.oci.container import Container
 from vsysfs.policy.assignment import Assignment
@@ -44,29 +44,33 @@ class _Work:
 class ContainerEvents:
     """Handles the events. The runtime may be kept waiting for `patience` s. A Failure stops the container."""
 
-    def __init__(self, lifecycle: Lifecycle, background: trio.Nursery, skipped: SkippedContainers) -> None:
-        self._skipped = skipped
-        self._lifecycle = lifecycle
+    def __init__(self, admission: Admission, background: trio.Nursery) -> None:
+        self._admission, self._records, self._decider = admission, admission.records, admission.decider
         self._background = background
         self._late_room = trio.Semaphore(_LATE_AT_ONCE)
-        #: The containers that the runtime has told of, and whether their start has been seen to.
-        self._started = dict.fromkeys(lifecycle.status.missed, False) | dict.fromkeys(skipped.ids(), True)
+        #: The ids of the containers that are being attached just now.
+        self._in_hand: set[str] = set()
 
     async def create(self, pod: Message, container: Message, patience: float) -> dict[str, object]:
-        """Returns the adjustment. It refuses here what it can, because kubelet tries a creation again."""
-        adjustment = None
-        self._started[container.id] = False
-        if self._lifecycle.unattached.auditing:
-            with self._lifecycle.unattached.harmless_in_audit():
-                self._lifecycle.announced[container.id] = translate.describe_container(pod, container)
+        """Return the adjustment. This refuses what it can, because kubelet tries a creation again."""
+        if self._admission.auditing:
+            with self._admission.harmless_in_audit():
+                self._announce(translate.describe_container(pod, container))
             return {}
+        adjustment = None
 
-        async def prepare(_: _Work) -> None:
+        async def prepare(work: _Work) -> None:
             nonlocal adjustment
-            described, nodes = await self._with_grant(translate.describe_container(pod, container))
+            described = translate.describe_container(pod, container)
+            try:
+                described, nodes = await self._with_grant(described)
+            except Failure as error:
+                if isinstance(error, Refused) or not self._decider.may_start_anyway(described, error):
+                    raise
+                nodes = []
             adjustment = translate.adjustment(container, nodes)
-            if container.id in self._started:
-                self._lifecycle.announced[container.id] = described
+            if work.awaited:
+                self._announce(described)
             to_be = dataclasses.replace(described, nodes=described.nodes | {node.rdev for node in nodes})
             if not await self._may_get_view(to_be) and not nodes:
                 adjustment = {}
@@ -74,40 +78,59 @@ class ContainerEvents:
         try:
             await self._within(patience, prepare)
         except Failure:
-            self._lifecycle.status.outcomes["refused"] += 1
+            self._records.counts["refused"] += 1
             self.remove(container.id)
             raise
         if adjustment is None:
             raise Failure("the devices to grant could not be chosen in time")
         return adjustment
 
+    def _announce(self, container: Container) -> None:
+        """Save what a hook will not learn. If that fails, the container's start makes up for it."""
+        told = Announcement(container.labels, container.annotations, container.views)
+        with suppress(OSError):
+            self._records.put(dataclasses.replace(self._record_of(container), announced=told))
+
+    def _record_of(self, container: Container) -> Record:
+        known = self._records.with_id(container.id)
+        return known or Record(self._records.new_key(), container.id, "announced", name=container.name)
+
+    def _has_view(self, id: str) -> bool:
+        record = self._records.with_id(id)
+        return bool(record and record.has_view and record.view and record.view.mounted)
+
     async def start(self, pod: Message, container: Message, patience: float) -> None:
-        self._started[container.id] = True
-        if container.id in self._lifecycle.views and container.id in self._lifecycle.announced:
+        record = self._records.with_id(container.id)
+        if record and record.announced and self._has_view(container.id):
             return  # a hook has attached it, with all that we know
-        with self._lifecycle.unattached.harmless_in_audit():
+        self._in_hand.add(container.id)
+        with self._admission.harmless_in_audit():
             await self._within(patience, lambda work: self._attach(pod, container, work))
 
     def after_start(self, pod: Message, container: Message) -> None:
-        """Catches a container whose start came while we were not connected."""
-        if not self._started.get(container.id):
+        """Catch a container whose start came while we were not connected."""
+        record = self._records.with_id(container.id)
+        # One that was judged with all that NRI knows stays as it is, whatever the policy says by now.
+        is_judged = record and (record.view or (record.announced and record.outcome != "announced"))
+        if not is_judged:
             self._catch_up(pod, container)
 
     def synchronize(self, containers: Iterable[tuple[Message, Message]]) -> None:
-        """Takes all that the runtime has, as (pod, container)."""
-        gone = set(self._started)
+        """Take all that the runtime has, as (pod, container)."""
+        gone = {record.id for record in self._records}
         for pod, container in containers:
             gone.discard(container.id)
-            running = container.state == STATE_RUNNING or (container.pid and container.state != STATE_STOPPED)
-            if running:
-                self.after_start(pod, container)
+            record = self._records.with_id(container.id)
+            if container.state == STATE_RUNNING or (container.pid and container.state != STATE_STOPPED):
+                is_worth_a_try = record and record.outcome == "missed" and not record.view
+                (self._catch_up if is_worth_a_try else self.after_start)(pod, container)
         for id in gone:
             self.remove(id)
 
     def remove(self, id: str) -> None:
-        self._started.pop(id, None)
-        self._skipped.discard(id)
-        self._lifecycle.release(id)
+        """Forget a container whose process we never knew. Any other record ends with its last process."""
+        if (record := self._records.with_id(id)) and record.process is None:
+            self._admission.upkeep.end(record.key)
 
     async def _within(self, patience: float, action: Callable[[_Work], Awaitable[None]]) -> None:
         work = _Work()
@@ -123,77 +146,106 @@ class ContainerEvents:
             async with self._late_room:
                 await self._attach(pod, container, work)
 
-        self._started[container.id] = True
-        if container.id not in self._lifecycle.views:
+        if container.id not in self._in_hand:
+            self._in_hand.add(container.id)
             self._background.start_soon(_perform, in_turn, _Work(awaited=False))
 
     async def _with_grant(self, container: Container) -> tuple[Container, list[Node]]:
-        """The container as one that has asked for the view that grants to it, and that view's nodes."""
-        view, nodes = await self._lifecycle.decider.grant(container)
+        """Return the container as one that has asked for the view that grants to it, and its nodes."""
+        view, nodes = await self._decider.grant(container)
         return dataclasses.replace(container, views=(*container.views, view)) if view else container, nodes
 
     async def _attach(self, pod: Message, container: Message, work: _Work) -> None:
-        if self._lifecycle.unattached.auditing:  # even if its audit fails, no later policy may reach it
-            self._skipped.add(container.id)
-        named = translate.describe_container(pod, container)
-        if not container.pid:
-            if container.id not in self._lifecycle.views and await self._wants_view(named):
+        try:
+            named = translate.describe_container(pod, container)
+            if container.pid:
+                await self._attach_process(pod, container, named, work)
+            elif self._admission.auditing or not await self._wants_view(named):
+                self._leave_alone(named, "the runtime's NRI names no process")
+            elif not self._has_view(container.id):
                 self._report(named, "the runtime's NRI names no process; add the hook with `vsysfs install`")
-            return
-        try:
-            pidfd = pidfd_open(container.pid)
-        except ProcessLookupError:
-            return
-        try:
-            if _is_own_process(container):
-                await self._attach_process(pod, container, pidfd, work)
-            else:
-                log.warning("container %s is left alone: it does not run on this kernel", named.title)
-        except (Failure, OSError) as error:
-            if readable(pidfd):  # it has exited
-                return
-            if self._lifecycle.unattached.auditing:
-                log.error("container %s could not be audited: %s", named.title, describe(error))
-                return
-            if not work.awaited:
-                self._report(named, f"it runs with no view: {describe(error)}")
-                return
-            # CRI-O only logs our error, and would start it. Nothing of the workload has run yet.
-            with suppress(ProcessLookupError):
-                pidfd_send_signal(pidfd, signal.SIGKILL)
+        except Exception:
+            if self._admission.auditing:  # no later policy may reach it
+                self._leave_alone(Container(container.id), "it could not be audited")
             raise
         finally:
-            os.close(pidfd)
+            self._in_hand.discard(container.id)
 
-    async def _attach_process(self, pod: Message, container: Message, pidfd: int, work: _Work) -> None:
-        had_view = container.id in self._lifecycle.views
+    async def _attach_process(self, pod: Message, container: Message, named: Container, work: _Work) -> None:
+        pidfd = None
+        try:
+            pidfd = pidfd_open(container.pid)
+            if _is_own_process(container):
+                await self._admit(pod, container, pidfd, work)
+            else:
+                log.warning("container %s is left alone: it does not run on this kernel", named.title)
+                self._leave_alone(named, "it does not run on this kernel")
+        except (Failure, OSError) as error:
+            if isinstance(error, ProcessLookupError) or (pidfd is not None and readable(pidfd)):
+                return  # it has exited
+            if self._admission.auditing:
+                log.error("container %s could not be audited: %s", named.title, describe(error))
+                self._leave_alone(named, "it could not be audited")
+            elif not isinstance(error, Refused) and self._decider.may_start_anyway(named, error):
+                self._leave_alone(named, self._admission.starts_unfiltered(named, error))
+            elif not work.awaited:
+                self._report(named, f"it runs with no view: {describe(error)}", container.pid)
+            else:
+                # CRI-O only logs our error, and would start it. Nothing of the workload has run yet.
+                with suppress(ProcessLookupError):
+                    if pidfd is not None:
+                        pidfd_send_signal(pidfd, signal.SIGKILL)
+                raise
+        finally:
+            if pidfd is not None:
+                os.close(pidfd)
+
+    async def _admit(self, pod: Message, container: Message, pidfd: int, work: _Work) -> None:
+        had_view = self._has_view(container.id)
         started = await in_thread(lambda: translate.describe_started(pod, container))
-        auditing = self._lifecycle.unattached.auditing  # an audit works the grant out itself
-        described, nodes = (started, []) if auditing else await self._with_grant(started)
-        if not await self._lifecycle.attach(ViewRequest(FrontEnd.NRI, described, pidfd)):
-            self._skipped.add(container.id)
+        # An audit works the grant out itself.
+        described, nodes = (started, []) if self._admission.auditing else await self._with_grant(started)
+        if not await self._admission.admit(Request(described, pidfd, knows_pod=True, asks_again=False)):
             return
         if lacking := [f"/dev/{node.path}" for node in nodes if node.rdev not in described.nodes]:
-            self._report(described, f"it was created without its grant of {' '.join(lacking)}; restart it")
+            reason = f"it was created without its grant of {' '.join(lacking)}; restart it"
+            self._report(described, reason, container.pid)
         elif not work.awaited and not had_view:
-            self._report(described, "it got its view late, and may have seen the whole host; restart it")
+            self._report(described, LATE, container.pid)
 
     async def _may_get_view(self, container: Container) -> bool:
         """For one that is being made, which hooks and CDI may yet give devices. Raises Failure if refused."""
-        decider = self._lifecycle.decider
-        if not any(v.match and v.match.has_devices is not None for v in decider.policies.current.views):
-            return isinstance(await decider.decide(container), Assignment)
-        return True  # its start will tell
+        try:
+            if any(v.match and v.match.has_devices is not None for v in self._decider.policies.current.views):
+                return True  # its start will tell
+            return isinstance(await self._decider.decide(container), Assignment)
+        except Failure as error:
+            if not self._decider.may_start_anyway(container, error):
+                raise
+            return True
 
     async def _wants_view(self, container: Container) -> bool:
         try:
-            return isinstance(await self._lifecycle.decider.decide(container), Assignment)
+            return isinstance(await self._decider.decide(container), Assignment)
         except Failure:
             return True
 
-    def _report(self, container: Container, reason: str) -> None:
-        if container.id in self._started:  # or it has been removed meanwhile
-            self._lifecycle.status.note_missed(container, reason)
+    def _leave_alone(self, container: Container, reason: str) -> None:
+        """Save that a container which has no outcome yet has been judged."""
+        if (record := self._record_of(container)).outcome == "announced":
+            judged = dataclasses.replace(record, outcome="skipped", reason=reason, announced=Announcement())
+            with suppress(OSError):
+                self._records.put(judged)
+
+    def _report(self, container: Container, reason: str, pid: int = 0) -> None:
+        """Save a container as missed. With its `pid`, the problem ends when it does, even without NRI."""
+        record = self._record_of(container)
+        with suppress(FileNotFoundError, ProcessLookupError):  # it has exited
+            process = record.process or (ProcessId.of(pid) if pid else None)
+            announced = record.announced or Announcement()
+            self._admission.upkeep.note_missed(
+                dataclasses.replace(record, process=process, announced=announced), reason
+            )
 
 
 async def _perform(action: Callable[[_Work], Awaitable[None]], work: _Work) -> None:

@@ -10,11 +10,11 @@ import trio
 from google.protobuf.message import DecodeError
 
 from vsysfs.base.errors import Failure, describe
-from vsysfs.daemon.admission import Lifecycle
+from vsysfs.daemon.admission import Admission
+from vsysfs.daemon.problems import DAEMON, Effect, Problem, Problems
 from vsysfs.frontends.nri import messages, ttrpc
 from vsysfs.frontends.nri.events import ContainerEvents
 from vsysfs.frontends.nri.messages import Message, decode, encode
-from vsysfs.frontends.nri.skipped import SkippedContainers
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +35,19 @@ _EVENTS = {
 }
 
 
-async def run(lifecycle: Lifecycle, socket_path: str, skipped: SkippedContainers) -> NoReturn:
-    troubles = lifecycle.status.troubles
-    troubles["nri"] = f"not yet connected to NRI at {socket_path}"
+def note_not_connected(problems: Problems, text: str | None) -> None:
+    problems.set(DAEMON, "nri", Problem(text, Effect.NOT_READY) if text else None, quietly=True)
+
+
+async def run(admission: Admission, socket_path: str) -> NoReturn:
+    problems = admission.problems
+    note_not_connected(problems, f"not yet connected to NRI at {socket_path}")
     last_reason = None
     # Attaching goes on here, so that it never stops half-way because the runtime hung up.
     async with trio.open_nursery() as background:
-        events = ContainerEvents(lifecycle, background, skipped)
+        events = ContainerEvents(admission, background)
         while True:
-            session = _Session(troubles, events)
+            session = _Session(problems, events)
             try:
                 async with await trio.open_unix_socket(socket_path) as stream:
                     _check_pid_namespace(stream)
@@ -52,7 +56,7 @@ async def run(lifecycle: Lifecycle, socket_path: str, skipped: SkippedContainers
                 reason = f"not connected to NRI at {socket_path}: {describe(error)}"
             if session.synchronized or reason != last_reason:
                 log.warning("%s; containers that start now get their views late", reason)
-                troubles["nri"] = reason
+                note_not_connected(problems, reason)
             last_reason = reason
             await trio.sleep(RETRY_SECONDS)
     raise AssertionError("unreachable")
@@ -66,8 +70,8 @@ def _check_pid_namespace(stream: trio.SocketStream) -> None:
 
 
 class _Session:
-    def __init__(self, troubles: dict[str, str], events: ContainerEvents) -> None:
-        self._troubles = troubles
+    def __init__(self, problems: Problems, events: ContainerEvents) -> None:
+        self._problems = problems
         self._events = events
         self._runtime = "the runtime"
         self._pods: dict[str, Message] = {}
@@ -146,6 +150,6 @@ class _Session:
             self._events.synchronize((self._pods.get(c.pod_id, unknown_pod), c) for c in self._containers)
             self._pods, self._containers = {}, []
             self.synchronized = True
-            self._troubles.pop("nri", None)
+            note_not_connected(self._problems, None)
             log.info("connected to %s through NRI", self._runtime)
         return encode("Synchronized", more=part.more)

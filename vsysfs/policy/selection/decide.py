@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from vsysfs.base.errors import BadInput, Failure
+from vsysfs.base.errors import BadInput, Forbidden
 from vsysfs.host.inventory import BARE, Inventory
 from vsysfs.host.kinds.imex import possible_channels
 from vsysfs.host.tree import Host
@@ -138,7 +138,7 @@ def assign_container(
         if policy.unmatched == "skip" and not narrowing:
             return Skipped(f"{policy.where('unmatched')}: no view matches, and `unmatched` is skip")
         if policy.unmatched == "refuse" and not manager:
-            raise Failure(f"{policy.where('unmatched')}: no view matches, and `unmatched` is refuse")
+            raise Forbidden(f"{policy.where('unmatched')}: no view matches, and `unmatched` is refuse")
 
     # A driver that `limit` names may load late, and from a container. Those that need no device must start.
     has_all = container.privileged or bool(manager)

@@ -1,0 +1,104 @@
+"""A view belongs to every mount namespace that has it, and lasts until their last process has gone."""
+
+import subprocess
+
+import pytest
+
+from tests.daemon.node import Inner, as_root_in
+from tests.support.mounted import processes, run_argv
+from tests.support.wait import wait_for
+
+ADAPTERS = "/sys/class/infiniband"
+
+
+def problems(daemon):
+    return daemon.status()["problems"]
+
+
+def test_a_cover_that_was_unmounted_is_put_back_and_reported(node):
+    daemon = node.serve()
+    container = node.start(2)
+    daemon.status()
+
+    node.sandbox.run([*as_root_in(container), "umount", "-l", ADAPTERS])
+
+    wait_for(lambda: container.ls(ADAPTERS) == {"mlx5_2"}, "the view to return, with nobody asking for it")
+    [problem] = problems(daemon)
+    assert container.id in problem and f"unmounted from {ADAPTERS}" in problem
+    assert node.has_its_view(container, 2)
+    container.remove()
+    assert problems(daemon) == []
+
+
+def test_what_a_job_mounts_for_itself_is_no_problem(node):
+    daemon = node.serve()
+    container = node.start(2)
+    for script in ("mount -t tmpfs own /tmp", f"mount -t tmpfs own {ADAPTERS}", f"umount {ADAPTERS}"):
+        node.sandbox.run([*as_root_in(container), "sh", "-c", script])
+        assert problems(daemon) == []
+    assert node.has_its_view(container, 2)
+
+
+@pytest.mark.parametrize("outer", ["runs", "has exited"])
+@pytest.mark.parametrize("kind", ["copy", "locked", "elsewhere"])
+def test_a_container_inside_a_container_has_its_view_again_after_a_stop_and_start(node, kind, outer):
+    daemon = node.serve()
+    container = node.start(2)
+    inner = Inner(container, kind)
+    if outer == "has exited":
+        container.remove()
+        assert set(daemon.views()) == {container.id}
+    assert inner.adapters() == "mlx5_2"
+
+    daemon.stop()
+    assert "not connected" in inner.adapters()
+    daemon = node.serve()
+
+    assert (inner.adapters(), problems(daemon)) == ("mlx5_2", [])
+    assert set(daemon.views()) == {container.id}
+    if outer == "runs":
+        container.remove()
+    assert inner.adapters() == "mlx5_2"
+    inner.end()
+    assert daemon.views() == {}
+
+
+@pytest.mark.parametrize("state", ["running", "stopped"])
+def test_detach_mends_a_container_inside_one_that_has_exited(node, state):
+    daemon = node.serve()
+    container = node.start(2)
+    inner = Inner(container, "locked")
+    container.remove()
+    if state == "stopped":
+        daemon.stop()
+
+    assert f"{container.id}: detached" in daemon.cli("detach", "--all").stdout
+
+    daemon.stop()
+    assert inner.sh("ls /sys/bus/pci/devices >/dev/null 2>&1; echo $?") == "0"
+    assert "no container has a view" in daemon.cli("detach", "--all").stdout
+
+
+def test_podmans_pause_process_does_not_keep_a_view_and_is_ended(sandbox, h100):
+    pause = (
+        "echo -n 'podman pause' >/proc/self/comm; echo; exec >&- 2>&-; while :; do read _ </run/never; done"
+    )
+    sandbox.sh("mkfifo /run/never")
+    script = 'sh -c "$0" & read _'
+    argv = [*run_argv(sandbox, "gpus: [0]", host=h100), "sh", "-c", script, pause]
+    job = sandbox.popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    job.stdout.readline()
+    job.communicate("\n")
+    wait_for(lambda: not processes(sandbox), lambda: processes(sandbox))
+
+
+def test_a_command_that_moves_to_a_namespace_of_its_own_keeps_its_view(sandbox, h100):
+    script = f"echo; read _; ls {ADAPTERS}"
+    argv = run_argv(sandbox, "rdma: [mlx5_3]", host=h100, options=["--runtime-dir", "/run/own"])
+    job = sandbox.popen(
+        [*argv, "unshare", "-m", "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+    job.stdout.readline()
+    sandbox.sh("vsysfs restart --runtime-dir /run/own")
+    assert "problem" not in sandbox.sh("vsysfs status --runtime-dir /run/own")
+    assert job.communicate("\n")[0] == "mlx5_3\n"

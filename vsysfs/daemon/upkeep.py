@@ -1,0 +1,303 @@
+"""The one loop that keeps each record true: it looks at what is, and changes what differs from the record.
+
+A container's loop runs whenever its process exits, its mount table changes, the host changes, or its record
+does. A pass first finds who still uses the view, and ends the record if nobody does. It then has the mounter
+reconcile their namespaces with the view's plan or, for a container that is detached, with the real /sys.
+"""
+
+import logging
+from dataclasses import dataclass, field, replace
+
+import trio
+
+from vsysfs.base.errors import Failure, describe
+from vsysfs.base.mountinfo import read_mounts
+from vsysfs.base.processes import mount_namespace, root_of
+from vsysfs.daemon.detach import has_started, take_view_out
+from vsysfs.daemon.mounter_link import Mounter
+from vsysfs.daemon.places import is_inner, reconcile_each
+from vsysfs.daemon.problems import RETRY_SECONDS, Problem, Problems, fault
+from vsysfs.daemon.record import BY_COMMAND, LATE, Record, as_detached
+from vsysfs.daemon.records import Records
+from vsysfs.daemon.users import User, UserSearch, end_pause_processes
+from vsysfs.daemon.views import Views
+from vsysfs.daemon.watcher import WatchedProcess, Watcher
+from vsysfs.mounts.plan import Outcome, Place, Plan
+
+log = logging.getLogger(__name__)
+
+#: So that many containers do not starve new ones, and one whose mounts are stuck holds up no other.
+_MOUNTED_AT_ONCE = 4
+#: A job that mounts all the time must not keep the daemon busy.
+_REST_SECONDS = 0.05
+_LONGEST_RETRY_SECONDS = 16
+
+
+@dataclass
+class _Job:
+    """What the loop of one record has in hand. None of it is saved: a new worker looks again."""
+
+    watched: WatchedProcess | None = None
+    is_looping: bool = False
+    lock: trio.Lock = field(default_factory=trio.Lock)
+    woken: trio.Event = field(default_factory=trio.Event)
+    caught_up: trio.Event = field(default_factory=trio.Event)
+    #: The plan that was last reconciled, and whether the host or the record may have changed since.
+    plan: Plan | None = None
+    is_outdated: bool = True
+    #: The mounts that matter to a view, as they were just before that.
+    mounts: frozenset[int] | None = None
+
+    def wake(self, *, outdated: bool = False) -> None:
+        self.is_outdated |= outdated
+        self.woken.set()
+        if self.caught_up.is_set():
+            self.caught_up = trio.Event()
+
+
+class Upkeep:
+    """Every record with a process or a view begins and ends here."""
+
+    def __init__(
+        self, records: Records, views: Views, problems: Problems, mounter: Mounter, nursery: trio.Nursery
+    ) -> None:
+        self.records, self.views, self._problems = records, views, problems
+        self._mounter, self._nursery = mounter, nursery
+        self._watcher, self._search = Watcher(), UserSearch()
+        self._turns = trio.Semaphore(_MOUNTED_AT_ONCE)
+        self._jobs: dict[str, _Job] = {}
+        #: Set whenever the last record has ended.
+        self.has_none_left = trio.Event()
+
+    async def watch(self) -> None:
+        """Wake each loop as news of its process comes."""
+        await self._watcher.run()
+
+    def track(self, record: Record) -> None:
+        """Save a new or changed record, serve its view, and keep it true from now on. Raises OSError."""
+        self.records.put(record)
+        self.views.open(record)
+        if record.process:
+            job = self._job(record.key)
+            job.wake(outdated=True)
+            if not job.is_looping:
+                job.is_looping = True
+                self._nursery.start_soon(self._loop, record.key, job)
+
+    def note_missed(self, record: Record, reason: str) -> None:
+        """Save a container as one that ran without its view. That is a problem until it ends."""
+        self.records.counts["missed"] += record.outcome != "missed"
+        self.track(replace(record, outcome="missed", reason=reason))
+
+    def _job(self, key: str) -> _Job:
+        return self._jobs.setdefault(key, _Job())
+
+    def end(self, key: str) -> None:
+        """Drop a record, with its view and its problems."""
+        if (record := self.records.get(key)) is None:
+            return
+        if job := self._jobs.pop(key, None):
+            job.woken.set()
+            job.caught_up.set()
+            if job.watched:
+                job.watched.close()
+        self.views.close(key)
+        self.records.remove(key)
+        if record.view:
+            log.info("container %s: released", record.title)
+        if not self.records:
+            self.has_none_left.set()
+
+    def plan_again(self) -> None:
+        """Have every view's mounts follow a change of the host."""
+        for key, job in self._jobs.items():
+            if key in self.views.served:
+                job.wake(outdated=True)
+
+    async def catch_up(self, seconds: float, key: str | None = None) -> None:
+        """Wait at most `seconds` until all that has happened so far, or to one record, has been seen to."""
+        self._watcher.call_back()
+        with trio.move_on_after(seconds):
+            for event in [job.caught_up for other, job in self._jobs.items() if key in (None, other)]:
+                await event.wait()
+
+    # What front ends and commands wait for
+
+    async def mount(self, key: str, rootfs: str = "/") -> None:
+        """Mount a view before its job starts. The process finds its root at `rootfs`. Raises Failure."""
+        job = self._job(key)
+        async with job.lock:
+            if (record := self.records.get(key)) is None or self._watch(job, record).has_exited:
+                raise Failure("it has exited")
+            if record.has_view and record.view and not record.view.mounted:
+                await self._mount_for_this_daemon(job, record, rootfs)
+                self.records.update_view(key, mounted=True, **({"first_root": None} if rootfs == "/" else {}))
+
+    async def detach(self, reason: str, record: Record, patience: float) -> Outcome:
+        """Take a view out of its container, waiting `patience` s for it to fall idle. Raises Failure."""
+        job = self._job(record.key)
+        async with job.lock:
+            self._note_detached(record.key, reason)
+            return await self._take_view_out(record.key, patience)
+
+    # The loop
+
+    async def _loop(self, key: str, job: _Job) -> None:
+        pause: float = RETRY_SECONDS
+        while key in self._jobs:
+            job.woken = trio.Event()
+            is_done = await self._try_pass(key, job)
+            if not job.woken.is_set():
+                job.caught_up.set()
+            pause = RETRY_SECONDS if is_done else min(pause * 2, _LONGEST_RETRY_SECONDS)
+            await trio.sleep(_REST_SECONDS)
+            with trio.move_on_after(float("inf") if is_done else pause / 2):
+                await job.woken.wait()
+
+    async def _try_pass(self, key: str, job: _Job) -> bool:
+        """Return False if it is to be repeated soon. A failure is this container's alone."""
+        try:
+            async with job.lock:
+                is_done = await self._pass(key, job)
+        except Exception as error:
+            job.is_outdated = True
+            if record := self.records.get(key):
+                text = (
+                    f"container {record.title}: its mounts could not be brought up to date: {describe(error)}"
+                )
+                is_dead = record.has_view and not self.views.is_on_this_connection(key)
+                problem = fault(text) if is_dead else Problem(text)
+                if problem != self._problems.get(key, "mounts"):
+                    log.error("%s", text, exc_info=not isinstance(error, Failure | OSError))
+                self._problems.set(key, "mounts", problem, quietly=True)
+            return False
+        self._problems.set(key, "mounts", None)
+        return is_done
+
+    async def _pass(self, key: str, job: _Job) -> bool:
+        while (record := self.records.get(key)) and self._watch(job, record).has_exited:
+            await self._find_next_process(record)
+            job.is_outdated, job.plan = True, None
+        if record is None or record.view is None or record.process is None:
+            return True
+        if not has_started(record):  # its front end may yet ask again, and its /sys is not at /sys
+            return False
+        if not record.is_detached_for_good and self.records.is_marked_as_detached(key):
+            self._note_detached(key, BY_COMMAND)
+            job.is_outdated = True
+
+        is_outdated, job.is_outdated = job.is_outdated, False
+        mounts = await trio.to_thread.run_sync(_mounts_that_matter, record.process.pid)
+        if (record := self.records.get(key)) and (is_outdated or mounts != job.mounts):
+            if record.outcome == "detached":
+                await self._take_view_out(key, 0)
+            elif record.has_view:
+                await self._bring_view_up_to_date(job, record, has_new_mounts=mounts != job.mounts)
+            job.mounts = mounts
+        return True
+
+    def _watch(self, job: _Job, record: Record) -> WatchedProcess:
+        assert record.process
+        wanted = record.process, record.view is not None
+        if job.watched is None or (job.watched.process, job.watched.with_mounts) != wanted:
+            new = WatchedProcess(self._watcher, record.process, job.wake, with_mounts=wanted[1])
+            if job.watched:
+                job.watched.close()
+            job.watched = new
+        return job.watched
+
+    async def _find_next_process(self, record: Record) -> None:
+        """Go on with another process that has the view, or end the record if there is none."""
+        everyone = await self._search.users_of(record.key) if record.view else []
+        users = [user for user in everyone if not user.is_pause]
+        if not (users and (view := record.view)):
+            end_pause_processes(everyone)
+            self.end(record.key)
+            return
+        heir = min(users, key=lambda user: is_inner(user, view))
+        # The kernel gives the number of a namespace that has ended to a new one.
+        namespace = None if is_inner(heir, view) else view.namespace
+        self.records.update_view(record.key, namespace=namespace, first_root=None)
+        self.records.update(record.key, process=heir.process)
+
+    async def _bring_view_up_to_date(self, job: _Job, record: Record, *, has_new_mounts: bool) -> None:
+        assert record.view and record.process
+        key, view, last_plan = record.key, record.view, job.plan
+        users, is_new_here = [User.of(record.process)], not self.views.is_on_this_connection(key)
+        if not view.mounted or (is_new_here and not is_inner(users[0], view)):
+            async with self._turns:
+                await self._mount_for_this_daemon(job, record, "/")
+            last_plan = None
+        elif is_new_here:  # only namespaces within the job are left
+            self.views.take_sysfs(key, list(view.mount_points), None)
+        if (now := self.records.get(key)) is None or now.view is None:
+            return
+
+        plan = self.views.plan(key)
+        if plan != last_plan:
+            users = list(
+                {user.namespace: user for user in [*await self._search.users_of(key), *users]}.values()
+            )
+        elif not has_new_mounts:
+            return
+        async with self._turns:
+            outcome = await reconcile_each(self._mounter, now.view, users, lambda _: plan)
+        job.plan = plan
+
+        self.records.update_view(key, mounted=True)
+        if (now := self.records.get(key)) is None:
+            return
+        if not view.mounted:
+            self.note_missed(now, LATE)
+        elif is_new_here:
+            log.info("container %s: has its view again", record.title)
+        elif outcome.put_back and plan == last_plan:
+            folders = " ".join(sorted(outcome.put_back)[:5])
+            text = f"container {record.title}: its view was unmounted from {folders}, and was put back"
+            if self._problems.note_mended(key, text):
+                log.warning("%s", text)
+
+    async def _mount_for_this_daemon(self, job: _Job, record: Record, rootfs: str) -> None:
+        """Mount a view that is new, or whose covers are a dead daemon's, in its own namespace."""
+        assert record.process and job.watched and job.watched.pidfd is not None
+        key, pid = record.key, record.process.pid
+
+        def plan_for(mount_points: list[str], sysfs: int | None) -> Plan:
+            self.views.take_sysfs(key, mount_points, sysfs)
+            if key not in self.views.served:
+                raise Failure("it has exited")
+            job.plan = self.views.plan(key)
+            return job.plan
+
+        self.records.update_view(key, namespace=mount_namespace(pid))
+        try:
+            await self._mounter.attach(Place(pid, job.watched.pidfd, rootfs), plan_for)
+        except (Failure, OSError):
+            job.plan = None
+            if rootfs != "/" or root_of(pid) is not None:  # or the loop is about to see it exit
+                raise
+
+    def _note_detached(self, key: str, reason: str) -> None:
+        if (record := self.records.get(key)) and not record.is_detached_for_good:
+            self.records.put(as_detached(record, reason))
+            if record.outcome != "detached":
+                self.records.counts["detached"] += 1
+                log.info("container %s: detached", record.title)
+
+    async def _take_view_out(self, key: str, patience: float) -> Outcome:
+        users = await self._search.users_of(key)
+        if (record := self.records.get(key)) is None:
+            return Outcome(False, [], False)
+        self._job(key).plan = None
+        is_served = self.views.is_on_this_connection(key)
+        return await take_view_out(self._mounter, record, users, "answers" if is_served else "dead", patience)
+
+
+def _mounts_that_matter(pid: int) -> frozenset[int] | None:
+    """Return the ids of a process's mounts of sysfs, of ours, and on those. None if it has exited."""
+    try:
+        mounts = read_mounts(f"/proc/{pid}/mountinfo")
+    except OSError:
+        return None
+    ours = {mount.id for mount in mounts if mount.ours or mount.kind == "sysfs"}
+    return frozenset(mount.id for mount in mounts if mount.id in ours or mount.parent in ours)
