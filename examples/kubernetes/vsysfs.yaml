@@ -49,7 +49,7 @@ spec:
         - operator: Exists
       containers:
         - name: vsysfs
-          image: vsysfs:0.1.0  # build it from the Containerfile at the top of the checkout
+          image: vsysfs:0.2.0  # build it from the Containerfile at the top of the checkout
           # A daemon that stops with no successor first gives the containers the real /sys again.
           command: [vsysfs, serve, --nri, --take-over, --on-stop, detach, --policy, /etc/vsysfs/policy.yaml]
           securityContext:

@@ -1,7 +1,7 @@
 apiVersion: v2
 name: vsysfs
 description: Gives each container a /sys and /dev/infiniband with only its own GPUs and RDMA ports
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 # For a DaemonSet's maxSurge.
 kubeVersion: ">=1.22.0-0"
