@@ -104,17 +104,18 @@ def test_a_bypass_goes_when_its_folder_gains_something_to_hide(sandbox, engine, 
     assert live.shown not in container.sh(MOUNTS).split()
 
 
-def test_a_bypass_is_laid_anew_when_a_larger_cover_comes(sandbox, engine, serve):
+def test_an_adapter_stays_the_kernels_when_a_cover_comes_above_it(sandbox, engine, serve):
     host = small(sandbox.folder / "host", d.Nic(), integrated=(d.Chipset(device=0x324D),))
     daemon = serve("version: 1", host=host)
     container = engine.start(devices=["/dev/infiniband/uverbs0"])
     root = "/sys/devices/pci0000:00"
-    assert [kind == "fuse" for kind in kinds(container, root, PORT, f"{PORT}/gids")] == [False, True, False]
+    mad = "/sys/class/infiniband/mlx5_0/device/infiniband_mad"
+    assert [kind == "fuse" for kind in kinds(container, root, PORT, mad)] == [False, False, True]
 
     daemon.reload("version: 1\nclassify: {gpu: ['8086:324d']}")
 
     wait_for(lambda: kinds(container, root) == ["fuse"], "the larger cover")
-    wait_for(lambda: kinds(container, f"{PORT}/gids") != ["fuse"], "the bypass")
+    assert [kind == "fuse" for kind in kinds(container, PORT, mad)] == [False, True]
 
 
 @on(RUNC, CRUN)
@@ -147,9 +148,9 @@ def test_a_dead_daemon_leaves_everyday_folders_and_a_new_one_brings_bypasses_bac
     daemon = serve()
     idle, job = engine.start(), engine.start(devices=devices.nodes([0], ["mlx5_0"]))
     everyday = "cat /sys/class/net/lo/mtu /sys/class/dmi/id/sys_vendor /sys/block/*/size; ls /sys/class/net"
-    wanted, paths = idle.sh(everyday), (PORT, f"{PORT}/gids", f"{PORT}/counters", "/sys/class/net")
-    before = kinds(job, *paths), kinds(idle, "/sys/class/net", "/sys/bus/pci")
-    assert [kind == "fuse" for kind in before[0]] == [True, False, False, True]
+    wanted, paths = idle.sh(everyday), (PORT, f"{PORT}/gid_attrs/types", f"{PORT}/counters", "/sys/class/net")
+    before = kinds(job, *paths), kinds(idle, "/sys/class/net", "/sys/bus/pci/devices")
+    assert [kind == "fuse" for kind in before[0]] == [False, True, False, True]
     assert before[1] == ["sysfs", "fuse"]
 
     daemon.stop()
@@ -157,7 +158,7 @@ def test_a_dead_daemon_leaves_everyday_folders_and_a_new_one_brings_bypasses_bac
     assert idle.sh(everyday) == wanted
 
     serve()
-    assert (kinds(job, *paths), kinds(idle, "/sys/class/net", "/sys/bus/pci")) == before
+    assert (kinds(job, *paths), kinds(idle, "/sys/class/net", "/sys/bus/pci/devices")) == before
     assert idle.sh(everyday) == wanted
     assert devices.seen_by(job) == devices.only([0], ["mlx5_0"])
     assert job.ls("/sys/class/net") == {"lo", *devices.netdevs("mlx5_0")}

@@ -146,7 +146,37 @@ async def test_a_listing_goes_on_where_another_worker_left_it(worker):
     handle = await worker.opendir("sys/class/infiniband_verbs")
     first = await worker.readdir(handle, room=3)
     rest = await Worker(worker.node).readdir(handle, start=max(first.values()))
-    assert (list(first), list(rest)) == ([".", "..", "abi_version"], ["uverbs0"])
+    real = os.listdir(worker.node.sys / "class/infiniband_verbs")
+    assert [*first, *rest] == [".", "..", *(name for name in real if name in ("abi_version", "uverbs0"))]
+
+
+async def test_a_listing_has_the_real_order_whatever_was_looked_up_or_has_gone(worker):
+    real = os.listdir(worker.node.folder / PORT / "counters")
+    await worker.lookup(f"{PORT}/counters/{real[-1]}")
+    handle = await worker.opendir(f"{PORT}/counters")
+    first = await worker.readdir(handle, room=5)
+    (worker.node.folder / PORT / "counters" / real[2]).unlink()
+    rest = await Worker(worker.node).readdir(handle, start=first[real[2]])
+    assert [*first, *rest] == [".", "..", *real]
+
+
+async def test_a_live_file_is_a_new_node_with_the_same_number_unless_it_bears_a_mount(worker):
+    nodes = {(await worker.lookup(COUNTER)).st_ino for _ in range(2)}
+    assert len(nodes) == 2
+    assert len({(await worker.fs.getattr(node, CALLER)).st_ino for node in nodes}) == 1
+
+    worker.served.expect_bypasses([COUNTER.removeprefix("sys/")])
+    assert (await worker.lookup(COUNTER)).st_ino == (await Worker(worker.node).lookup(COUNTER)).st_ino
+
+
+async def test_a_folder_that_is_made_anew_is_another_node_so_that_its_bypass_goes(worker):
+    real = worker.node.sys / "devices/virtual/net/lo"
+    before = await worker.lookup("sys/devices/virtual/net/lo")
+    real.chmod(0o555)
+    assert (await worker.lookup("sys/devices/virtual/net/lo")).st_ino == before.st_ino
+    real.rename(real.with_name("old"))
+    real.mkdir()
+    assert (await worker.lookup("sys/devices/virtual/net/lo")).st_ino != before.st_ino
 
 
 async def test_a_stuck_attribute_holds_up_only_its_reader(worker):
@@ -170,12 +200,13 @@ async def test_a_stuck_attribute_holds_up_only_its_reader(worker):
 async def test_the_hosts_addresses_are_never_asked_for_in_the_event_loop(worker):
     threads = set()
     vars(worker.node.host)["addressed"] = lambda: threads.add(threading.current_thread()) or {"ibp8s0"}
-    assert list(await worker.readdir(await worker.opendir("sys/devices/virtual/net")))[2:] == ["ibp8s0", "lo"]
+    assert list(await worker.readdir(await worker.opendir("sys/devices/virtual/net")))[2:] == ["lo", "ibp8s0"]
     await worker.lookup("sys/class/net/ibp8s0")
     assert threads and threading.current_thread() not in threads
 
 
 async def test_a_device_that_leaves_the_view_goes_stale_but_for_mount_points(worker):
+    worker.served.expect_bypasses([f"{GPU}/numa_node".removeprefix("sys/")])
     numa_node, handle = await worker.lookup(f"{GPU}/numa_node"), (await worker.open(f"{GPU}/numa_node")).fh
     folder = await worker.lookup(GPU)
     worker.served.keep_mountpoints([GPU])

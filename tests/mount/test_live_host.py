@@ -60,15 +60,13 @@ def test_a_hidden_gpus_node_is_absent_and_the_rest_of_dev_works(sandbox, h100, h
 
 def test_root_gains_nothing_through_the_daemon(sandbox):
     script = """
-        cd /sys/bus/pci
-        for attempt in ": >>drivers_autoprobe" "cat rescan" "touch new"; do
+        cd /sys/module/printk; stat -f -c %T .
+        for attempt in ": >>uevent" "cat uevent" "touch new"; do
             if sh -c "$attempt" 2>/dev/null; then echo "$attempt"; fi
         done
-        stat -f -c %T /sys/bus/pci
     """
-    need(sandbox.sh("ls /sys/bus/pci/devices"), "this machine has no PCI function")
-    output = sandbox.run([*run_argv(sandbox, "gpus: all, rdma: all"), "sh", "-ec", script]).stdout
-    assert output.startswith("fuse")
+    output = sandbox.run([*run_argv(sandbox, "gpus: all, peermem: always"), "sh", "-ec", script]).stdout
+    assert output.split() in (["fuse"], ["fuseblk"])
 
 
 @both

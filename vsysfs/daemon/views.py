@@ -110,8 +110,9 @@ class Views:
             own_dev=saved.own_dev,
             container=is_container,
             mount_points=_mount_points(saved),
+            read_only=saved.read_only,
         )
-        plan["read_only"] = list(saved.read_only)
+        self.served[key].expect_bypasses(plan["bypasses"])
         if is_container and not any(path.startswith("/proc/") for path in saved.masked):
             # Unmasked, as for nested containers: they may mount proc only while no part of it is covered.
             plan["hidden_in_proc"] = {}

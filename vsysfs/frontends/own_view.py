@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def only_record(settings: Settings, records: Records, owner: int | None) -> Record:
     """Return the record of `run`, whose command has the pidfd `owner`, or else that of `mount`."""
-    view = SavedView(from_json(Assignment, settings.only_view), born=time.time_ns())
+    view = SavedView(from_json(Assignment, settings.only_view), born=time.time_ns(), read_only=())
     if owner is None:  # in slot 0, a view is the whole mount
         return Record(new_key(0, ""), "mount", "attached", view=replace(view, origin="folder", mounted=True))
     process = ProcessId.of(pid_of(owner))
@@ -51,5 +51,5 @@ def node_record(decider: Decider, records: Records, keeper_pid: int) -> Record |
             "the node: audit: would get %s", as_text(summarize(assignment, inventory, of_container=False))
         )
         return None
-    view = SavedView(assignment, "node", born=time.time_ns())
+    view = SavedView(assignment, "node", born=time.time_ns(), read_only=())
     return Record(records.new_key(), "node", "attached", ProcessId.of(keeper_pid), view=view)

@@ -6,6 +6,7 @@ They are journalled before the kernel learns them, and so outlive a worker.
 import functools
 import os
 import random
+import stat
 import struct
 import time
 from collections.abc import Iterator
@@ -16,7 +17,8 @@ from vsysfs.base.memory_files import MemoryFiles
 from vsysfs.view.verdict import Entry
 
 _MAGIC = b"vsysfs inodes 1\n"
-_RECORD = struct.Struct("=IBIQQHH")  # number, flags, mode, size, rdev, lengths of the path and of the data
+#: Number, flags, mode, size, a node's `rdev` or a folder's `inode`, and the lengths of the path and the data.
+_RECORD = struct.Struct("=IBIQQHH")
 _STABLE, _PRESENT, _REFUSED, _HAS_DATA, _GONE = 1, 2, 4, 8, 16
 ROOT = 1
 NUMBER_BITS = 28
@@ -33,6 +35,10 @@ class Inode(NamedTuple):
     entry: Entry | None  # None: the kernel remembers that the path is absent
     stable: bool  # the kernel does not ask again until it is told to
 
+    def stands_for(self, entry: Entry | None) -> bool:
+        """Whether what the kernel was told is true of a path that has this entry now."""
+        return self.entry.is_still(entry) if self.entry else entry is None
+
 
 @functools.lru_cache(maxsize=20_000)
 def _shared(value: _T) -> _T:
@@ -46,7 +52,9 @@ def _pack(inode: Inode, flags: int = 0) -> bytes:
     flags |= _STABLE * inode.stable | _PRESENT * (inode.entry is not None)
     flags |= _REFUSED * entry.refused | _HAS_DATA * (entry.data is not None)
     return (
-        _RECORD.pack(inode.number, flags, entry.mode, entry.size, entry.rdev, len(path), len(data))
+        _RECORD.pack(
+            inode.number, flags, entry.mode, entry.size, entry.rdev or entry.inode, len(path), len(data)
+        )
         + path
         + data
     )
@@ -65,9 +73,9 @@ def _unpack(journal: bytes) -> Iterator[tuple[Inode, bool, int]]:
             return
         path = _shared(os.fsdecode(journal[at + _RECORD.size : middle]))
         at = middle + data_size
-        entry = Entry(
-            mode, size, journal[middle:at] if flags & _HAS_DATA else None, rdev, bool(flags & _REFUSED)
-        )
+        data = journal[middle:at] if flags & _HAS_DATA else None
+        rdev, real = (0, rdev) if stat.S_ISDIR(mode) else (rdev, 0)
+        entry = Entry(mode, size, data, rdev, bool(flags & _REFUSED), real)
         inode = Inode(number, path, _shared(entry) if flags & _PRESENT else None, bool(flags & _STABLE))
         yield inode, bool(flags & _GONE), at
 
@@ -113,7 +121,7 @@ class InodeTable:
     def remember(self, path: str, entry: Entry | None, stable: bool) -> Inode:
         """The inode to tell the kernel of, after `save`."""
         old = self.by_path.get(path)
-        if old and old.entry == entry:
+        if old and old.stands_for(entry):
             if old.stable or not stable:
                 return old
             number = old.number

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import threading
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -11,8 +10,6 @@ import trio
 
 _T = TypeVar("_T")
 
-#: Nearly every read is done by then, and waiting for it here costs a quarter of a trip through the scheduler.
-_BRIEF = 0.0005
 _DEADLINE = 60
 _MAX_THREADS = 16
 _MAX_WAITING = 1024
@@ -40,8 +37,7 @@ class Offloader:
             self._pass_turn(key)
             raise
         results: list[outcome.Outcome[_T]] = []
-        done, claim, finished = threading.Lock(), threading.Lock(), trio.Event()
-        done.acquire()
+        finished = trio.Event()
         token = trio.lowlevel.current_trio_token()
 
         def finish() -> None:
@@ -51,20 +47,14 @@ class Offloader:
 
         def deliver(result: outcome.Outcome[_T]) -> None:
             results.append(result)
-            if claim.acquire(blocking=False):
-                done.release()
-            else:  # the loop has stopped waiting
-                token.run_sync_soon(finish)
+            token.run_sync_soon(finish)  # even if the reader has given up
 
         try:
             trio.lowlevel.start_thread_soon(work, deliver)
         except (RuntimeError, MemoryError):  # no thread is to be had: the job is at one of its limits
             finish()
             return work()
-        if not done.acquire(timeout=_BRIEF) and claim.acquire(blocking=False):
-            await _wait(finished.wait, deadline)
-        else:
-            finish()
+        await _wait(finished.wait, deadline)
         return results[0].unwrap()
 
     async def _take(self, semaphore: trio.Semaphore, deadline: float) -> None:

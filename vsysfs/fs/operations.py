@@ -1,9 +1,9 @@
 """The FUSE handlers.
 
-An inode number is a view's slot and a number in its table; a handle adds a serial to that.
+An inode number is a view's slot and a number in its table. A handle adds a serial below that. A file whose
+value can change gets a new node from each lookup, whose id adds a serial above it.
 """
 
-import bisect
 import errno
 import functools
 import logging
@@ -11,7 +11,6 @@ import os
 import random
 import stat
 from collections.abc import Awaitable, Callable, Coroutine
-from operator import attrgetter
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import pyfuse3
@@ -31,11 +30,12 @@ log = logging.getLogger(__name__)
 _SERIAL_BITS = 14
 SLOTS = 1 << (64 - _SERIAL_BITS - NUMBER_BITS)
 _NUMBER_MASK = (1 << NUMBER_BITS) - 1
+_INODE_BITS = 64 - _SERIAL_BITS
+_INODE_MASK = (1 << _INODE_BITS) - 1
 _FOREVER = 1e9
 #: Events tell of every new device, but not of every attribute that a driver adds to one.
 _ABSENT_SECONDS = 60
 _MAX_OPEN = 256  # values and listings held for one view; the others are read again
-_NUMBER = attrgetter("number")
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -64,6 +64,13 @@ def _guarded(
     return guard
 
 
+@functools.cache
+def _owner() -> tuple[int, int]:
+    """Return who owns the files of sysfs: root, or in a user namespace nobody."""
+    status = os.stat("/sys")
+    return status.st_uid, status.st_gid
+
+
 def _attributes(number: int, entry: Entry, seconds: float, time: int) -> EntryAttributes:
     attributes = EntryAttributes()
     attributes.st_ino = InodeT(number)
@@ -71,6 +78,7 @@ def _attributes(number: int, entry: Entry, seconds: float, time: int) -> EntryAt
     attributes.st_mode = pyfuse3.ModeT(entry.mode)
     attributes.st_size = entry.size
     attributes.st_rdev = entry.rdev
+    attributes.st_uid, attributes.st_gid = _owner()
     attributes.st_nlink = 1  # a true count would tell how many folders are hidden
     attributes.entry_timeout = seconds
     attributes.attr_timeout = _FOREVER  # an inode never changes
@@ -84,6 +92,18 @@ def _describe(served: ServedView, inode: Inode | None) -> EntryAttributes:
     if inode.entry is None:
         return _attributes(0, FOLDER, _ABSENT_SECONDS, 0)
     return _attributes(served.base | inode.number, inode.entry, _FOREVER * inode.stable, served.born)
+
+
+def _resumed_at(listing: list[Inode], place: int) -> int:
+    """Return the index at which a listing goes on, even if another worker began it.
+
+    A place holds the count of entries so far, and the last one's number. If that has gone, the next one has
+    moved up into its index.
+    """
+    count, number = place >> NUMBER_BITS, place & _NUMBER_MASK
+    if not count:
+        return 0
+    return next((index + 1 for index, inode in enumerate(listing) if inode.number == number), count - 1)
 
 
 def _hold(held: dict[int, _R], handle: int, value: _R) -> None:
@@ -107,10 +127,11 @@ class Filesystem(pyfuse3.Operations):
         self._openers = openers
         self._on_overgrown = on_overgrown
         self._serial = random.getrandbits(_SERIAL_BITS)
+        self._lookups = random.getrandbits(_SERIAL_BITS)
 
     def _find(self, number: int, error: int = errno.ESTALE) -> tuple[ServedView, Inode, Entry]:
         """What an inode number stands for. If it is gone, ESTALE has the kernel look the path up again."""
-        served = self.views.get(number >> NUMBER_BITS)
+        served = self.views.get((number & _INODE_MASK) >> NUMBER_BITS)
         inode = served.inodes.by_number.get(number & _NUMBER_MASK) if served else None
         if served is None or inode is None or inode.entry is None:
             raise FUSEError(error)
@@ -121,7 +142,7 @@ class Filesystem(pyfuse3.Operations):
 
     def _new_handle(self, number: int) -> FileHandleT:
         self._serial = (self._serial + 1) % (1 << _SERIAL_BITS)
-        return FileHandleT(number << _SERIAL_BITS | self._serial)
+        return FileHandleT((number & _INODE_MASK) << _SERIAL_BITS | self._serial)
 
     def _new_handle_for(self, opener: int, number: int) -> FileHandleT:
         """A handle by which `read`, which pyfuse3 tells nothing of its caller, can find the opener."""
@@ -152,7 +173,12 @@ class Filesystem(pyfuse3.Operations):
             raise FUSEError(errno.ENAMETOOLONG)
         inode = await served.look_up(join(parent.path, os.fsdecode(name)))
         self._save(served)
-        return _describe(served, inode)
+        attributes = _describe(served, inode)
+        if inode and inode.entry and not inode.stable and served.is_new_each_time(inode.path, inode.entry):
+            self._lookups = self._lookups % ((1 << _SERIAL_BITS) - 1) + 1
+            attributes.st_ino = InodeT(self._lookups << _INODE_BITS | attributes.st_ino)
+            attributes.attr_timeout = 0  # so that `stat` asks `getattr`, which gives the steady number
+        return attributes
 
     @_guarded
     async def getattr(self, inode: InodeT, ctx: RequestContext) -> EntryAttributes:
@@ -223,20 +249,20 @@ class Filesystem(pyfuse3.Operations):
         served, folder, _ = self._find(fh >> _SERIAL_BITS, errno.ENOENT)
         listing = served.listings.get(fh) if start_id else None
         if listing is None:
-            listing = sorted(await served.children(folder.path), key=_NUMBER)
+            listing = await served.children(folder.path)
             self._save(served)
             _hold(served.listings, fh, listing)
-        # An entry's place is its number, so a listing can go on where another worker left it.
         for name, place, path in ((b".", 1, folder.path), (b"..", 2, folder.path.rpartition("/")[0])):
             if start_id < place:
                 pyfuse3.readdir_reply(
                     token, name, _describe(served, served.inodes.by_path.get(path, folder)), place
                 )
-        for inode in listing[bisect.bisect_right(listing, start_id - 2, key=_NUMBER) :]:
+        for index in range(_resumed_at(listing, start_id), len(listing)):
+            inode = listing[index]
             name = os.fsencode(inode.path.rpartition("/")[2])
             # One that went stale since must not get back into the kernel's cache.
             if inode.number in served.inodes.by_number and not pyfuse3.readdir_reply(
-                token, name, _describe(served, inode), inode.number + 2
+                token, name, _describe(served, inode), (index + 1) << NUMBER_BITS | inode.number
             ):
                 return
 

@@ -14,7 +14,7 @@ from vsysfs.fs.inodes import NUMBER_BITS, Inode, InodeTable
 from vsysfs.fs.netns import ReaderNetworks
 from vsysfs.fs.offload import Offloader
 from vsysfs.view.paths import join
-from vsysfs.view.verdict import FOLDER, Verdict
+from vsysfs.view.verdict import FOLDER, Entry, Verdict
 from vsysfs.view.view import View
 
 #: How many absent names the kernel is told to remember. A container can look up any number of them.
@@ -52,8 +52,7 @@ class ServedView:
         self._journal, self._files = journal, files
         self._make_view: Callable[[], View] | None = make_view
         self._mountpoints: set[str] = set()
-        #: What `judge_ahead` has judged, and no lookup has yet asked for.
-        self._judged: set[str] = set()
+        self._bypassed: set[str] = set()
         self._sweep_at = _FIRST_SWEEP
 
     @property
@@ -84,6 +83,18 @@ class ServedView:
                 self._mountpoints.add(path)
                 path = posixpath.dirname(path)
 
+    def expect_bypasses(self, paths: Iterable[str]) -> None:
+        """Take note of a plan's bypasses before they are mounted, for `is_new_each_time`."""
+        self._bypassed = {f"sys/{path}" for path in paths}
+
+    def is_new_each_time(self, path: str, entry: Entry) -> bool:
+        """Whether each lookup must give the kernel a new node for a file, with a page cache of its own.
+
+        `sendfile` goes through the page cache, so the readers of one node would cut and pad each other's
+        values. A file that bears a mount must keep its node, or the kernel would drop the mount.
+        """
+        return entry.is_read_afresh and path not in self._bypassed and path not in self._mountpoints
+
     def kept_inode(self, path: str) -> Inode | None:
         """The inode of a path that `keep_mountpoints` keeps, if the kernel has one."""
         inode = self.inodes.by_path.get(path) if path in self._mountpoints else None
@@ -95,7 +106,8 @@ class ServedView:
         has_room = table.absent < _MAX_ABSENT or path in table.by_path
         if verdict.entry is None and not (verdict.stable and has_room):
             return None
-        return self.kept_inode(path) or table.remember(path, verdict.entry, verdict.stable)
+        stable = verdict.stable and not (verdict.entry and self.is_new_each_time(path, verdict.entry))
+        return self.kept_inode(path) or table.remember(path, verdict.entry, stable)
 
     def __contains__(self, path: object) -> bool:
         """Whether the kernel has been told that this path is there to stay."""
@@ -119,7 +131,7 @@ class ServedView:
                 if self.closed:
                     return []
             kept = not inode.path or self.kept_inode(inode.path)
-            if not kept and (await self.verdict(inode.path)).entry != inode.entry:
+            if not kept and not inode.stands_for((await self.verdict(inode.path)).entry):
                 untrue.append(inode)
         # Only now, because a reader may have been the first to look up a folder meanwhile.
         parents = (table.by_path.get(posixpath.dirname(i.path)) if i.stable else None for i in untrue)
@@ -142,10 +154,6 @@ class ServedView:
 
     async def look_up(self, path: str) -> Inode | None:
         """The inode of a path whose folder opens, as `remember` gives it."""
-        if path in self._judged:
-            self._judged.remove(path)
-            if path in self:  # or it has gone stale since
-                return self.inodes.by_path[path]
         return self.kept_inode(path) or self.remember(path, await self.verdict(path))
 
     async def children(self, path: str) -> list[Inode]:
@@ -155,14 +163,6 @@ class ServedView:
             child = join(path, name)
             inodes.append(self.remember(child, verdict) if verdict else self.inodes.by_path.get(child))
         return [inode for inode in inodes if inode]
-
-    def judge_ahead(self, path: str) -> bool:
-        """Do now the work of a path's next lookup, if the kernel could cache it. Return whether it could."""
-        if path not in self._judged and not self.closed and not self.view.may_block(path):
-            verdict = self.view.verdict(path)
-            if verdict.stable and verdict.entry and (inode := self.remember(path, verdict)):
-                self._judged.add(inode.path)
-        return path in self._judged
 
     def close(self) -> None:
         self._make_view = None  # it leads back to us, and a cycle would wait for the collector

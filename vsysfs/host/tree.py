@@ -202,6 +202,14 @@ class Folder:
         except OSError:
             return []
 
+    def entries(self) -> list[os.DirEntry[str]]:
+        """Its names with their types, in no order. An entry's `stat` works while the folder is open."""
+        try:
+            return list(os.scandir(self._fd)) if self._fd >= 0 else []
+        except OSError as error:
+            raise_if_exhausted(error)
+            return []
+
     def link(self, name: str) -> str:
         """A link's text, or "" for anything else."""
         try:

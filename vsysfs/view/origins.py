@@ -70,12 +70,17 @@ class Origins:
         # A replayed host has no place for this machine's own adapters.
         return [as_virtual if tree is self._netns_sysfs and not self._host.live else in_place]
 
-    def names(self, folder: str) -> set[str]:
-        """Every name that a folder of the view may hold."""
+    def names(self, folder: str) -> list[str]:
+        """Every name that a folder of the view may hold, in the order of the job's own sysfs. Some repeat."""
         sources = [(origin.tree, origin.real) for origin in self.of(folder, kind_of(folder))]
+        sources.sort(key=lambda source: source[0] is not self._netns_sysfs)
         if folder == VIRTUAL_NET:
             sources += [(tree, "class/net") for tree in self._interface_trees]
-        return {name for tree, real in sources for name in tree.names(real)}
+        names = []
+        for tree, real in sources:
+            with tree.folder(real) as opened:
+                names += opened.names()
+        return names
 
 
 class RebuiltOrigins:
@@ -91,7 +96,7 @@ class RebuiltOrigins:
     def places(self, tree: Tree, real: str) -> list[Origin]:
         return [_shown_at(old, self._rebuilt.new_path(old.path)) for old in self._origins.places(tree, real)]
 
-    def names(self, folder: str) -> set[str]:
+    def names(self, folder: str) -> list[str]:
         return self._rebuilt.names(folder, self._origins.names(self._rebuilt.old_path(folder)))
 
 

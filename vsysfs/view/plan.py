@@ -5,12 +5,15 @@ import posixpath
 from collections.abc import Collection
 from functools import cached_property
 
+from vsysfs.base.runtime_dir import in_user_namespace
 from vsysfs.host.inventory import Gpu
 from vsysfs.host.tree import Host, Tree
 from vsysfs.mounts import host_dev
 from vsysfs.mounts.plan import FolderId, Plan, PlannedNode
-from vsysfs.view.covers import Covers, Setting, choose_covers, is_guarded
-from vsysfs.view.mentions import Mentions, find_mentions
+from vsysfs.policy.topology.pci_tree import RebuiltTree
+from vsysfs.view.bypasses import Mounts, lay_out, outermost
+from vsysfs.view.covers import CLASS_NET, Setting, choose_served, is_guarded
+from vsysfs.view.mentions import Mentions
 from vsysfs.view.paths import VIRTUAL_NET, follow, within
 from vsysfs.view.peermem import MEMORY_PEERS
 from vsysfs.view.present import node_mode
@@ -20,7 +23,7 @@ from vsysfs.view.view import View
 #: What a replayed host replaces of this machine's /sys.
 _REPLAYED_TOPS = ("block", "bus", "class", "dev", "devices", "module")
 _REPLAYED_IN_KERNEL = ("kernel/irq", "kernel/iommu_groups", "kernel/pci_switch_link", MEMORY_PEERS)
-_INTERFACES = ("class/net", VIRTUAL_NET)
+_INTERFACES = (CLASS_NET, VIRTUAL_NET)
 
 
 class Planner:
@@ -34,50 +37,60 @@ class Planner:
         bindable = not host.live and host.true_modes and all(map(host.sys.exists, _INTERFACES))
         self._bound = [top for top in _REPLAYED_TOPS if bindable and host.sys.exists(top)]
         self.managed_nodes = frozenset(node.rdev for node in {*inventory.nodes} - {*inventory.control_nodes})
-
-    @cached_property
-    def _mentions(self) -> Mentions:
-        return find_mentions(self._host, self._layout)
+        self._mentions: dict[RebuiltTree | None, Mentions] = {}
+        # The jobs of a daemon that is not the host's root cannot be, and a replayed host is read-only.
+        self._serves_root = host.live and os.geteuid() == 0 and not in_user_namespace()
 
     @cached_property
     def _is_in_view(self) -> bool:
         return self._host.is_view
 
-    def _covers(self, view: View, own_dev: bool, mount_points: Collection[str]) -> Covers:
-        """Add to the pure choice what a replayed host and a view within a view need."""
-        own = view.netns_sysfs
-        setting = Setting(own is not None, own_dev, mount_points)
-        if self._host.live:
-            covers = choose_covers(view.scope, self._mentions, setting)
-            # The real folders would show what the outer view hides.
-            return covers._replace(bypasses=[]) if self._is_in_view else covers
-        whole = [*(top for top in _REPLAYED_TOPS if top not in self._bound), *_REPLAYED_IN_KERNEL]
-        if not self._bound:
-            return Covers(whole, [])
-        setting = setting._replace(replayed_with_virtual_interfaces=own is None or _all_virtual(own))
-        served, bypasses = choose_covers(view.scope, self._mentions, setting)
-        # `Host.is_view` looks at bus/pci.
-        served = [path for path in {*served, "bus/pci"} if not any(within(path, top) for top in whole)]
-        return Covers(served + whole, bypasses)
+    def _mounts(self, view: View, setting: Setting) -> Mounts:
+        tree = view.scope.assignment.pci_tree
+        if tree not in self._mentions:
+            self._mentions[tree] = Mentions(self._host, self._layout, tree)
+        if not self._host.live:
+            return self._replayed_mounts(view, self._mentions[tree], setting)
+        served = choose_served(view, self._mentions[tree], setting)
+        if self._is_in_view:  # the real folders would show what the outer view hides
+            return Mounts(outermost({*served.filtered, *served.whole}), {})
+        return lay_out(view, served, setting)
 
-    def _served(self, covers: Covers) -> dict[str, FolderId | None]:
+    def _replayed_mounts(self, view: View, mentions: Mentions, setting: Setting) -> Mounts:
+        """Also serve what cannot be bound in, and give a container its own interfaces back."""
+        whole = {*(top for top in _REPLAYED_TOPS if top not in self._bound), *_REPLAYED_IN_KERNEL}
+        if not self._bound:
+            return Mounts(sorted(whole), {})
+        served = choose_served(view, mentions, setting)
+        served.filtered.add("bus/pci/devices")  # `Host.is_view` looks there
+        own_ids = {}
+        if own := view.netns_sysfs:
+            unchanged = set(_INTERFACES) - served.filtered if _all_virtual(own) else ()
+            own_ids = {path: id for path in unchanged if (id := _id_of(own, path))}
+            whole.update(_INTERFACES)
+        served.whole.update(whole)
+        covers, bypasses = lay_out(view, served, setting)
+        return Mounts(covers, bypasses | own_ids)
+
+    def _existing(self, covers: list[str]) -> dict[str, FolderId | None]:
         """Leave out what has no folder to lie on. This machine may have one that a replayed host lacks."""
-        ids = {path: _id_of(self._host.sys, path) for path in sorted(covers.served)}
+        ids = {path: _id_of(self._host.sys, path) for path in covers}
         return {path: id for path, id in ids.items() if id or path.startswith("kernel/") or "/" not in path}
 
-    def _bypasses(self, view: View, covers: Covers) -> dict[str, FolderId]:
-        found = {}
-        for path in covers.bypasses:
-            own = view.netns_sysfs if self._host.live or path in _INTERFACES else None
-            # In this order, so that no stranger can have taken the folder's name since the view allowed it.
-            if (id := _id_of(own or self._host.sys, path)) and view.verdict(f"sys/{path}").entry:
-                found[path] = id
-        return found
-
     def plan(
-        self, view: View, folder: str, *, own_dev: bool, container: bool, mount_points: Collection[str] = ()
+        self,
+        view: View,
+        folder: str,
+        *,
+        own_dev: bool,
+        container: bool,
+        mount_points: Collection[str] = (),
+        read_only: Collection[str] = (),
     ) -> Plan:
-        """`mount_points` are the container's masks and mounts, relative to /sys."""
+        """Return the plan for one job.
+
+        `mount_points` are its masks and mounts, relative to /sys. `read_only` is as in `Plan`.
+        """
         inventory, assignment = self._inventory, view.scope.assignment
         differs = not self._host.live or is_guarded(view.scope, own_dev)
         held = view.scope.devices
@@ -93,14 +106,12 @@ class Planner:
         # A covered /proc stops a job from starting rootless containers. A container's is covered anyway.
         if container and differs:
             in_proc["bus/pci"] = None
-        covers = self._covers(view, own_dev, mount_points)
+        setting = Setting(own_dev, mount_points, self._serves_root, writable="/sys" not in read_only)
+        covers, bypasses = self._mounts(view, setting)
         made_up = view.scope.rebuilt.roots if view.scope.rebuilt else []
-        served = self._served(covers)
+        served = self._existing(covers)
         if "devices" not in served:
             served |= dict.fromkeys(made_up)
-        # A container has a debugfs only if it asked for one, as tracers do.
-        if differs and not container:
-            served["kernel/debug"] = None
         # What kernel/ holds depends on the running kernel's modules, and a replayed host had others.
         may_lack = [path for path in served if path.startswith("kernel/") or path in made_up]
         sysfs = view.netns_sysfs or (self._host.sys if self._host.live else None)
@@ -109,8 +120,8 @@ class Planner:
             replayed_devices=f"{self._host.folder}/sys/devices" if self._bound else None,
             replayed_tops=self._bound,
             served=served,
-            bypasses=self._bypasses(view, covers),
-            read_only=[],
+            bypasses=bypasses,
+            read_only=list(read_only),
             mount_points=sorted(mount_points),
             sysfs_device=None if sysfs is None else os.fstat(sysfs.fd).st_dev,
             grafts=[path for path in may_lack if view.verdict(f"sys/{path}").entry],

@@ -43,25 +43,28 @@ def link(origin: Origin, text: str, target: Origin, netns_sysfs: Tree | None) ->
 
 
 def file_or_folder(origin: Origin, status: os.stat_result, host: Host, scope: Scope) -> Verdict:
-    """Anything but a link. It is read-only, and opens only if everyone may read the real one."""
+    """Anything but a link. It opens only to be read, and only if everyone may read the real one."""
     tree, real, mode = origin.tree, origin.real, status.st_mode
     state, reason = (
         (State.SYNTHESIZED, "it shows as a virtual interface") if origin.moved else (State.SHOWN, "")
     )
+    permissions = mode & (0o777 if host.true_modes else 0o555 if stat.S_ISDIR(mode) else 0o444)
     if is_refused(host, real, status) or stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
-        entry = Entry(stat.S_IFREG | (mode & 0o400), status.st_size, refused=True)
+        entry = Entry(stat.S_IFREG | permissions & 0o770, status.st_size, refused=True)
         if stat.S_ISDIR(mode):
-            entry = Entry(stat.S_IFDIR | 0o500, refused=True)
+            entry = Entry(stat.S_IFDIR | permissions & 0o770, refused=True)
         return Verdict(state, "it is root's, and the daemon lends no privilege: it does not open", entry)
     if stat.S_ISDIR(mode):
-        return Verdict(state, reason, FOLDER)
+        return Verdict(state, reason, Entry(stat.S_IFDIR | permissions, inode=status.st_ino))
 
     parent, _, name = real.rpartition("/")
     regular = stat.S_ISREG(mode)
     of_function = ADDRESS.fullmatch(parent.rpartition("/")[2]) is not None
     if regular and (name in _IDENTITY if of_function else name == "address" and real.startswith(SLOTS)):
         try:
-            return Verdict(state, reason, Entry.fixed(tree.read(real)))
+            return Verdict(
+                state, reason, Entry.fixed(tree.read(real))._replace(mode=stat.S_IFREG | permissions)
+            )
         except OSError:
             pass  # its reader gets the error
     in_memory = regular and (
@@ -79,7 +82,7 @@ def file_or_folder(origin: Origin, status: os.stat_result, host: Host, scope: Sc
         ends_at=CONFIG_BYTES if of_function and name == "config" else None,
         software_device=_software_device(real, scope) if tree is host.sys else None,
     )
-    return Verdict(state, reason, Entry(stat.S_IFREG | 0o444, size), file=file)
+    return Verdict(state, reason, Entry(stat.S_IFREG | permissions, size), file=file)
 
 
 def _software_device(real: str, scope: Scope) -> tuple[str, int] | None:

@@ -122,9 +122,10 @@ class Rebuilt:
         is_renamed = name in self._old_names and not _is_pci_folder(folder)
         return join(folder, self._old_names[name]) if is_renamed else path
 
-    def names(self, folder: str, old_names: Iterable[str]) -> set[str]:
+    def names(self, folder: str, old_names: Iterable[str]) -> list[str]:
         """Return every name that a folder of the view may hold, given those of its old path."""
-        return {self._new_names.get(name, name) for name in old_names} | self._added_names.get(folder, set())
+        added = sorted(self._added_names.get(folder, ()))
+        return [*(self._new_names.get(name, name) for name in old_names), *added]
 
     def why_gone(self, path: str) -> str | None:
         """Return why the view has nothing at an old path, or None if that path has not been given up."""

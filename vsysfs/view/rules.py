@@ -233,8 +233,8 @@ class Rules:
         virtual = parent == "devices/virtual"
         if name is None or kind not in ("infiniband", "infiniband_verbs", "infiniband_mad"):
             # The folder of a class, or an upper-layer driver's device such as infiniband_srp.
-            shown = f"{parent}/{kind if name is None and kind == 'infiniband_mad' else 'infiniband'}"
-            if shown in scope.rdma_classes or (virtual and name is None):
+            # It stays even if it is left empty, so that the kernel can serve the adapter's function.
+            if f"{parent}/infiniband" in scope.rdma_classes or (virtual and name is None):
                 return None
             return "nothing in this folder is assigned" + scope.why("rdma", "")
         folder = f"{parent}/{kind}/{name}"

@@ -10,7 +10,7 @@ from vsysfs.host.tree import READ_SIZE, Tree
 
 
 class Entry(NamedTuple):
-    """A file, folder, link or node. If any of this changes, it is another one."""
+    """A file, folder, link or node."""
 
     mode: int
     size: int = 0
@@ -18,6 +18,18 @@ class Entry(NamedTuple):
     data: bytes | None = None
     rdev: int = 0
     refused: bool = False  # it shows, but does not open
+    #: A real folder's own number, by which one that was made anew under its name is told from it; or 0.
+    inode: int = 0
+
+    @property
+    def is_read_afresh(self) -> bool:
+        return stat.S_ISREG(self.mode) and self.data is None and not self.refused
+
+    def is_still(self, other: "Entry | None") -> bool:
+        """Whether a later entry is of the same thing. Only permissions can change without making another."""
+        if other is None or (self.inode and other.inode and self.inode != other.inode):
+            return False
+        return stat.S_IFMT(self.mode) == stat.S_IFMT(other.mode) and self[1:-1] == other[1:-1]
 
     @classmethod
     def link(cls, text: bytes) -> "Entry":

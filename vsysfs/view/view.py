@@ -129,15 +129,19 @@ class View:
         return port_of_gid_file(path) is not None
 
     def children(self, path: str, known: Container[str] = ()) -> dict[str, Verdict | None]:
-        """What shows in a folder that opens. Paths in `known` are taken to show, and have no verdict."""
+        """What shows in a folder that opens, in the kernel's order, and then what is made up.
+
+        Paths in `known` are taken to show, and have no verdict.
+        """
         if f"{path}/".startswith(self._emptied):
             return {}
         rules = Rules(self.host, self.scope, self.netns_sysfs)
-        names = self._origins.names(path[4:]) if within(path, "sys") else set()
-        names -= rules.hidden_by_name(path[4:], names)
-        names.update(posixpath.basename(p) for p in self._made if p and posixpath.dirname(p) == path)
+        names = self._origins.names(path[4:]) if within(path, "sys") else []
+        hidden = rules.hidden_by_name(path[4:], set(names))
+        names = [name for name in names if name not in hidden]
+        names += [posixpath.basename(p) for p in self._made if p and posixpath.dirname(p) == path]
         found: dict[str, Verdict | None] = {}
-        for name in sorted(names):
+        for name in dict.fromkeys(names):
             child = join(path, name)
             if child in known:
                 found[name] = None
@@ -204,7 +208,8 @@ class View:
         entry = self.lookup(path)
         if entry is None or entry.refused:
             return {}
-        return {name: found.entry for name, found in self.children(path).items() if found and found.entry}
+        children = sorted(self.children(path).items())
+        return {name: found.entry for name, found in children if found and found.entry}
 
     def read(self, path: str) -> bytes:
         """A file's value. Raises the OSError that the kernel gives."""

@@ -1,14 +1,8 @@
-"""Our two shortcuts. Each rests on how a library works, and fails here if that changes."""
+"""The session rests on how pyfuse3's loop works, and fails here if that changes."""
 
 import json
 import subprocess
 import sys
-import threading
-
-import trio
-import trio.testing
-
-from vsysfs.fs import offload
 
 REQUESTS = 100
 # pyfuse3 serves one mount in a process's life. A socket plays the kernel, so this needs no privilege.
@@ -58,23 +52,3 @@ def test_pyfuse3_waits_for_requests_through_our_stand_in():
     calls = json.loads(served.stdout)
     assert min(calls.get("lock", 0), calls.get("our wait", 0)) >= REQUESTS, CHANGED
     assert calls["trio's wait"] < 5, CHANGED
-
-
-async def test_a_quick_read_is_done_in_a_thread_with_no_turn_of_the_scheduler(monkeypatch):
-    """trio's `start_thread_soon` must deliver in its thread. Otherwise see vsysfs/fs/offload.py."""
-    monkeypatch.setattr(offload, "_BRIEF", 30)  # so that a busy machine still counts as quick
-    with trio.testing.assert_no_checkpoints():
-        thread = await offload.Offloader().run("key", threading.get_ident)
-    assert thread != threading.get_ident()
-
-
-async def test_a_slow_read_lets_the_scheduler_go_on():
-    others_ran = threading.Event()
-
-    async def other_task():
-        await trio.testing.wait_all_tasks_blocked()
-        others_ran.set()
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(other_task)
-        assert await offload.Offloader().run("key", lambda: others_ran.wait(30))
