@@ -99,13 +99,13 @@ class GuestRunc:
         self._bundles = Runtime(SimpleNamespace(folder=guest.shared, cgroup=CGROUP), hooks=hooks)
         guest.run(f"mkdir -p {ROOTFS}/tmp; cd {ROOTFS}; ln -sf usr/bin usr/sbin usr/lib usr/lib64 .")
 
-    def start(self, name, devices=(), *, host_network=True):
-        """`devices` are nodes of the guest, which this side cannot examine."""
+    def start(self, name, devices=(), *, host_network=True, **changes):
+        """`devices` are nodes of the guest, which this side cannot examine. `changes` go into the config."""
         name = name or f"c{secrets.token_hex(4)}"
         numbers = self.guest.run("\n".join(f"stat -c %r {path}" for path in devices)).stdout.split()
 
         def edit(config):
-            config["hostname"] = name
+            config.update(changes, hostname=name)
             config["process"]["env"] = [f"PATH={sys.prefix}/bin:/usr/sbin:/usr/bin", "HOME=/tmp"]
             config["mounts"] += [
                 {"destination": path, "type": "tmpfs", "source": "tmpfs"} for path in ("/dev/shm", "/run")

@@ -13,8 +13,8 @@ print(json.dumps(vars(report) | {"known": known, "faults": list(map(str, report.
 """
 
 
-def compare_argv(viewed, plain=()):
-    return [sys.executable, "-I", "-c", _PROGRAM, json.dumps([viewed, plain], default=str)]
+def compare_argv(viewed, plain=(), skip=()):
+    return [sys.executable, "-I", "-c", _PROGRAM, json.dumps([viewed, plain, None, skip], default=str)]
 
 
 def parsed(output):

@@ -1,5 +1,6 @@
 """Walks /sys with and without a view, and reports how the two differ."""
 
+import functools
 import posixpath
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -9,7 +10,6 @@ from vsysfs.twin.known import Difference, Walk, known_as
 from vsysfs.twin.side import Side
 from vsysfs.twin.walker import Facts
 from vsysfs.view.paths import link_target, within
-from vsysfs.view.verdict import State
 from vsysfs.view.view import View
 
 #: A difference counts only if it is found this many more times, while the real sysfs stays as it is.
@@ -34,7 +34,9 @@ class Report:
     faults: list[Difference] = field(default_factory=list)
 
 
-def compare(viewed: Sequence[str], plain: Sequence[str] = (), view: View | None = None) -> Report:
+def compare(
+    viewed: Sequence[str], plain: Sequence[str] = (), view: View | None = None, skip: Collection[str] = ()
+) -> Report:
     """Compare every path of /sys in a view with the same path without one.
 
     `viewed` and `plain` are what goes before a command to run it with the view and without:
@@ -50,10 +52,11 @@ def compare(viewed: Sequence[str], plain: Sequence[str] = (), view: View | None 
     `sendfile` and `poll`. It changes nothing (see walker.py), and passes over values that change meanwhile.
 
     With `view`, a name that is missing or added is a fault unless that view means to hide it or make it up.
-    Without, the caller judges `hidden` and `made_up`. Raises Failure if either side cannot be walked.
+    Without, the caller judges `hidden` and `made_up`.
+    The folders in `skip`, such as "kernel/slab", are not entered. Raises Failure if a side cannot be walked.
     """
     with closing(Side(viewed)) as inside, closing(Side(plain)) as outside:
-        seen, real = inside.describe(None), outside.describe(None)
+        seen, real = inside.describe(None, skip=skip), outside.describe(None, skip=skip)
         served = {path for path in seen.keys() & real.keys() if _is_served_file(seen[path])}
         seen |= inside.describe(served, read=served)
         real |= outside.describe(served, read=served)
@@ -109,20 +112,20 @@ def _confirmed(found: list[Difference], inside: Side, outside: Side, served: set
 
 
 def _sort_into(report: Report, found: list[Difference], seen: Mapping[str, Facts], view: View | None) -> None:
-    def is_meant(path: str, *states: State) -> bool:
-        return view is None or view.explain(f"sys/{path}").state in states
+    listing = functools.cache(view.listing) if view else None
 
-    others = []
-    for difference in found:
-        path, aspect, plain, viewed = difference
-        if (aspect, plain, viewed) == (_EXISTS, True, "ENOENT") and is_meant(path, State.HIDDEN):
+    def is_meant(path: str, *, listed: bool) -> bool:
+        folder, name = posixpath.split(f"sys/{path}")
+        return listing is None or (name in listing(folder)) == listed
+
+    for path, *how in found:
+        # A stub can open by its name, although its folder does not list it.
+        if how in ([_EXISTS, True, "ENOENT"], ["listed", True, False]) and is_meant(path, listed=False):
             report.hidden.append(path)
-        elif (aspect, plain, viewed) == (_EXISTS, "ENOENT", True) and is_meant(
-            path, State.SYNTHESIZED, State.SHOWN
-        ):
+        elif how == [_EXISTS, "ENOENT", True] and is_meant(path, listed=True):
             report.made_up.append(path)
-        else:
-            others.append(difference)
+    explained = {*report.hidden, *report.made_up}
+    others = [difference for difference in found if difference.path not in explained]
     moved_links = [d.path for d in others if d.aspect == "link" and _leads_into(d, report.made_up)]
     report.made_up += moved_links
     walk = Walk(seen, [*report.hidden, *report.made_up])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from vsysfs.host.kinds.amd import KFD_NODES
 from vsysfs.host.pci import ADDRESS
 from vsysfs.twin.walker import Facts
-from vsysfs.view.paths import NUMBERED_FOLDERS
+from vsysfs.view.paths import NUMBERED_FOLDERS, VIRTUAL_NET
 
 _ACCESS = ("opens to read", "opens to write", "lists")
 _SLOT_POWER = re.compile(r"bus/pci/slots/[^/]+/(power|adapter)")
@@ -49,7 +49,9 @@ class Walk:
     def is_left_of_hidden_device(self, path: str) -> bool:
         """Whether a path is in a stub, in a hidden function's ACPI node, or in AMD's topology."""
         while path and path != KFD_NODES:
-            is_stub = ADDRESS.fullmatch(posixpath.basename(path)) and f"{path}/uevent" in self._changed
+            is_stub = ADDRESS.fullmatch(posixpath.basename(path)) and not self._changed.isdisjoint(
+                f"{path}/{name}" for name in ("uevent", "power", "remove")
+            )
             if is_stub or f"{path}/physical_node" in self._changed:
                 return True
             path = posixpath.dirname(path)
@@ -78,12 +80,18 @@ def _remains(found: Difference, walk: Walk) -> bool:
     )
 
 
+def _late_interface(found: Difference, walk: Walk) -> bool:
+    is_late = found.path.startswith(f"{VIRTUAL_NET}/") and not walk.is_served(f"{VIRTUAL_NET}/lo")
+    return is_late and found.aspect in (*_ACCESS, "libudev")
+
+
 #: Each row's name, and whether a difference at a path that vsysfs serves belongs to it.
 KNOWN: dict[str, Callable[[Difference, Walk], bool]] = {
     "libudev": _libudev,
     "File status": _status,
     "Long lists": _long_lists,
     "What is left of a hidden device": _remains,
+    "Made-up and new folders": _late_interface,
 }
 
 

@@ -28,12 +28,14 @@ class Side:
             self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors
         )
 
-    def describe(self, paths: Collection[str] | None, read: Collection[str] = ()) -> dict[str, Facts]:
+    def describe(
+        self, paths: Collection[str] | None, read: Collection[str] = (), skip: Collection[str] = ()
+    ) -> dict[str, Facts]:
         """Return the facts of these paths, or of all. Raises Failure if the walker does not answer."""
         requests, answers = self._process.stdin, self._process.stdout
         assert requests
         assert answers
-        request = {"paths": None if paths is None else list(paths), "read": list(read)}
+        request = {"paths": None if paths is None else list(paths), "read": list(read), "skip": list(skip)}
         with suppress(BrokenPipeError):
             requests.write(json.dumps(request).encode() + b"\n")
             requests.flush()

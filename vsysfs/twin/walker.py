@@ -125,26 +125,26 @@ class _Walker:
             for line in table:
                 device = os.makedev(*map(int, line.split(" ")[2].split(":")))
                 kind, source = line.partition(" - ")[2].split(" ")[:2]
-                if source == "vsysfs":
+                if source.partition(":")[0] == "vsysfs":
                     self._ours.add(device)
                 elif kind == "sysfs":
                     self._sysfs.add(device)
         # The last is a replayed host's. Others, such as cgroups and debugfs, are not entered.
         self._entered = {*self._ours, *self._sysfs, os.stat("/sys/devices/system").st_dev}
 
-    def walk(self, path: str = "") -> Iterator[tuple[str, Facts]]:
+    def walk(self, path: str, skip: list[str]) -> Iterator[tuple[str, Facts]]:
         yield path, (facts := self.describe(path))
-        for name in facts.get("names", ()):
-            yield from self.walk(os.path.join(path, name))
+        for name in () if path in skip else facts.get("names", ()):
+            yield from self.walk(f"{path}/{name}" if path else name, skip)
 
     def describe(self, path: str) -> Facts:
-        full = f"/sys/{path}"
+        full, (folder, _, name) = f"/sys/{path}", path.rpartition("/")
         status = _attempt(os.lstat, full)
         if isinstance(status, str):
             return {"missing": status}
         facts: Facts = {
             "served": status.st_dev in self._ours,
-            "listed": not path or os.path.basename(path) in self._names(os.path.dirname(path)),
+            "listed": not path or name in self._names(folder),
             "mode": stat.filemode(status.st_mode),
             "owner": f"{status.st_uid}:{status.st_gid}",
         }
@@ -165,19 +165,23 @@ class _Walker:
             if facts["served"] or status.st_dev in self._sysfs:
                 facts["size"] = status.st_size
                 facts["opens to write"] = _opens(full, os.O_WRONLY)
-            is_harmless = not _NEVER_READ.fullmatch(os.path.basename(path))
+            is_harmless = not _NEVER_READ.fullmatch(name)
             if path in self._to_read and facts["opens to read"] and is_harmless:
                 facts |= _contents(full)
         return facts
 
 
 def main() -> None:
-    """Answer each request: the "paths" to describe, or null for all, and which of them to "read"."""
+    """Answer each request. It has "paths", or null for all but those below "skip", and which to "read"."""
     os.environ.clear()  # libudev must manage as it does under sudo or systemd
     for line in sys.stdin:
         request = json.loads(line)
         walker, paths = _Walker(request["read"]), request["paths"]
-        found = dict(walker.walk()) if paths is None else {path: walker.describe(path) for path in paths}
+        found = (
+            dict(walker.walk("", request["skip"]))
+            if paths is None
+            else {path: walker.describe(path) for path in paths}
+        )
         print(json.dumps(found), flush=True)
     os._exit(0)  # a read may still hang
 
