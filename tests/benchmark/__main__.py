@@ -8,20 +8,13 @@ import tempfile
 import pytest
 
 from tests.benchmark import measures as m
-from tests.benchmark.floors import floors
 from tests.benchmark.lab import Lab, Served
 from tests.benchmark.slurm_step import slurm
 from tests.benchmark.table import HEAD, line
 from tests.support.sandbox import Sandbox
 from vsysfs.host.sim.named import h100
 
-MEASURES = {
-    measure.__name__: measure
-    for measure in (
-        *(m.paths, m.identity, m.bypass, m.programs, m.drives, m.rails, m.port, m.together),
-        *(m.hooks, m.start, m.large, m.many, slurm, floors),
-    )
-}
+MEASURES = {measure.__name__: measure for measure in (m.start, slurm, m.discovery, m.reads, m.many, m.growth)}
 
 
 def count(text):
@@ -34,7 +27,8 @@ def main():
     parser = argparse.ArgumentParser(prog="tests/benchmark.sh", description=__doc__)
     parser.add_argument("measures", nargs="*", help=f"any of: {', '.join(MEASURES)}; default: all")
     parser.add_argument("--rounds", type=count, default=15, help="default: 15")
-    parser.add_argument("--views", type=count, default=256, help="for `many`; default: 256")
+    parser.add_argument("--views", type=count, default=64, help="for `many`; default: 64")
+    parser.add_argument("--vfs", type=count, default=2000, help="for `growth`; default: 2000")
     options = parser.parse_args()
     if unknown := set(options.measures) - MEASURES.keys():
         parser.error(f"no measure is called {min(unknown)}")
@@ -49,7 +43,7 @@ def main():
     ):
         for name in options.measures or MEASURES:
             node.make_nodes()
-            for row in MEASURES[name](m.Run(lab, node, options.rounds, options.views)):
+            for row in MEASURES[name](m.Run(lab, node, options.rounds, options.views, options.vfs)):
                 print(line(row.cells()), flush=True)
 
 

@@ -5,35 +5,20 @@ import os
 import secrets
 import subprocess
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from tests.containers.rig import Devices
 from tests.support.containers import Spec, make_rootfs, vsysfs_hooks
 from tests.support.daemon import Daemon
-from tests.support.mounted import run_argv
 from tests.support.needs import need_tool
 from tests.support.oci import Runtime
 from vsysfs.host.load import loaded_host
 from vsysfs.host.scan import scan
 from vsysfs.host.sim.builder import build
-from vsysfs.host.sim.description import Nvme, Switch
-from vsysfs.host.sim.named import h100
 
 #: The GPUs of each 2-GPU view, in turn.
 PAIRS = ((0, 1), (2, 3), (4, 5), (6, 7))
-_TOP_FOLDERS = ("block", "bus", "class", "dev", "devices", "module")
-
-
-def h100_with_drives():
-    """As on a DGX, an NVMe drive shares each rail's switch. So no view can hide a switch whole."""
-
-    def with_drive(card):
-        is_rail = isinstance(card, Switch) and isinstance(card.cards[0], Switch)
-        return replace(card, cards=(*card.cards, Nvme())) if is_rail else card
-
-    host = h100()
-    return replace(host, roots=tuple(replace(r, cards=tuple(map(with_drive, r.cards))) for r in host.roots))
+TOP_FOLDERS = ("block", "bus", "class", "dev", "devices", "module")
 
 
 def seconds(work):
@@ -103,17 +88,7 @@ class Lab(contextlib.ExitStack):
 
     def plain(self, host):
         """A container with no view, that has a simulated host's own files in /sys."""
-        return self.probe(binds=[f"{host}/sys/{name}:/sys/{name}" for name in _TOP_FOLDERS])
-
-    def plain_job(self, host):
-        """The same with no container."""
-        binds = "".join(f"mount --bind {host}/sys/{name} /sys/{name}; " for name in _TOP_FOLDERS)
-        return Probe(self.sandbox, ["unshare", "--mount", "sh", "-ec", f"{binds}exec {self.program}"])
-
-    def job(self, host, prefix=()):
-        """A job under `vsysfs run`, with two GPUs and their adapters."""
-        run = run_argv(self.sandbox, "gpus: [0, 1], rdma: nearest", host=host)
-        return Probe(self.sandbox, [*prefix, *run, self.program])
+        return self.probe(binds=[f"{host}/sys/{name}:/sys/{name}" for name in TOP_FOLDERS])
 
     def time_runc(self, hooks, devices):
         def edit(config):
@@ -125,22 +100,20 @@ class Lab(contextlib.ExitStack):
 
 
 class Served:
-    """A host, simulated or this machine, with its daemon in a cgroup of its own."""
+    """A simulated host with its daemon in a cgroup of its own."""
 
-    def __init__(self, lab, host, *options, **daemon_options):
+    def __init__(self, lab, host):
         self.lab, self.host = lab, host
         name = secrets.token_hex(3)
         cgroup = f"/sys/fs/cgroup{lab.sandbox.cgroup}/daemon-{name}"
         self.cgroup = lab.sandbox.path(cgroup)
         self.cgroup.mkdir(parents=True)
-        with loaded_host(host and str(host)) as opened:
+        with loaded_host(str(host)) as opened:
             self.inventory = scan(opened)
         self.runtime_dir = f"/run/vsysfs-{name}"
         self.hooks = vsysfs_hooks(runtime_dir=self.runtime_dir)
         join = ["sh", "-ec", f'echo $$ >{cgroup}/cgroup.procs; exec "$@"', "sh"]
-        self.daemon = Daemon(
-            lab.sandbox, *options, host=host, prefix=join, runtime_dir=self.runtime_dir, **daemon_options
-        )
+        self.daemon = Daemon(lab.sandbox, host=host, prefix=join, runtime_dir=self.runtime_dir)
 
     def __enter__(self):
         return self
@@ -151,7 +124,7 @@ class Served:
     def nodes(self, number=0):
         """Two GPUs and their adapters. Call `make_nodes` first."""
         gpus = PAIRS[number % len(PAIRS)]
-        return Devices(self.inventory).nodes(gpus, [f"mlx5_{gpu}" for gpu in gpus]) if self.host else []
+        return Devices(self.inventory).nodes(gpus, [f"mlx5_{gpu}" for gpu in gpus])
 
     def make_nodes(self):
         self.lab.sandbox.make_nodes(self.inventory)

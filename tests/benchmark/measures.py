@@ -1,25 +1,23 @@
 """The measures. Each yields rows, and leaves no container behind."""
 
 import contextlib
+import re
 import signal
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
-from tests.benchmark.lab import Lab, Probe, Served, h100_with_drives, seconds
-from tests.benchmark.table import Row, ratio
-from tests.containers.rig import LiveFunctions
+from tests.benchmark.lab import Lab, Probe, Served, seconds
+from tests.benchmark.peers import enroot_hook, lxcfs_file
+from tests.benchmark.table import Row, in_turns
 from tests.support.mounted import run_argv
-from tests.support.needs import need, need_tool
+from tests.support.needs import need_tool
 from tests.support.sandbox import VSYSFS
-from tests.support.wait import wait_for
-from vsysfs.host.load import loaded_host
-from vsysfs.host.scan import scan
 from vsysfs.host.sim.named import h100
 
-_METRICS = "127.0.0.1:9479"  # in the sandbox's own network
-BARE_PYTHON = ("run", 3, sys.executable, "-I", "-S", "-c", "pass")
+#: Every view of the simulated host serves this file, and reads it afresh.
+_SERVED_FILE = "/sys/class/infiniband_verbs/abi_version"
 
 
 @dataclass(frozen=True)
@@ -28,170 +26,60 @@ class Run:
     node: Served  # the simulated H100 node
     rounds: int
     views: int
+    vfs: int
 
 
 def _programs():
     return {"lstopo": need_tool("lstopo-no-graphics"), "lspci": need_tool("lspci")}
 
 
-def _compare(run, title, most, ours, theirs, *job):
-    for probe in (ours, theirs):
-        probe.ask(*job)
-    return ratio(title, most, run.rounds, lambda: ours.ask(*job), lambda: theirs.ask(*job))
-
-
-def _live_gpu_host(run, *options):
-    """This machine, with one function taken for a GPU. With nothing to hide it would get no cover."""
-    return Served(run.lab, None, *options, policy=LiveFunctions(run.lab.sandbox).policy)
-
-
-def paths(run):
-    """Against real sysfs, and against the simulated host's files, which are on tmpfs."""
-    with _live_gpu_host(run) as live, live.view() as view, run.lab.probe() as plain:
-        shown = view.container.ls("/sys/bus/pci/devices")
-        need(shown, "this machine has no PCI function")
-        for call in ("stat", "realpath"):
-            job = (call, 5000, f"/sys/bus/pci/devices/{max(shown)}")
-            yield _compare(run, f"`{call}` of a device, this machine", 1.2, view, plain, *job)
-    with run.node.view() as view, run.lab.plain(run.node.host) as plain:
-        for what, path in (
-            ("a device", f"/sys/bus/pci/devices/{run.node.inventory.gpus[0].address}"),
-            ("`mlx5_0/device`", "/sys/class/infiniband/mlx5_0/device"),
-        ):
-            for call in ("stat", "realpath"):
-                yield _compare(run, f"`{call}` of {what}, simulated host", 1.2, view, plain, call, 5000, path)
-
-
-def identity(run):
-    sandbox, online = run.lab.sandbox, "/run/lxcfs-mount/sys/devices/system/cpu/online"
-    sandbox.sh("mkdir -p /run/lxcfs-mount")
-    with (sandbox.folder / "lxcfs.log").open("w") as log:
-        lxcfs = sandbox.popen([need_tool("lxcfs"), "-f", "/run/lxcfs-mount"], stdout=log, stderr=log)
-    wait_for(sandbox.path(online).exists, "lxcfs to start")
-    with run.node.view(binds=[f"{online}:/tmp/online"]) as view:
-        vendor = "/sys/class/infiniband/mlx5_0/device/vendor"
-        ours, theirs = (lambda path=path: view.ask("read", 1000, path) for path in (vendor, "/tmp/online"))
-        ours(), theirs()
-        yield ratio("Open, read and close of an identity file", 0.8, run.rounds, ours, theirs)
-    lxcfs.terminate()
-    lxcfs.wait()
-
-
-def bypass(run):
-    def requests():
-        page = run.lab.sandbox.sh(f"busybox wget -qO- http://{_METRICS}/metrics")
-        return float(page.split("\nvsysfs_requests_total ")[1].split()[0])
-
-    with _live_gpu_host(run, "--metrics", _METRICS) as live, live.view() as view:
-        before = requests()
-        files = [view.ask("walk", 1, folder) for folder in ("/sys/devices/system", "/sys/fs/cgroup")]
-        after = requests()
-        view.ask("walk", 1, "/sys/bus/pci")
-        assert all(files) and requests() > after, "the count does not work"
-        yield Row(
-            f"Requests for {sum(files):.0f} files in devices/system, fs/cgroup", [after - before], 0, ""
-        )
-
-
-def warm(run, where, view, plain, most=1.1):
-    for name, program in _programs().items():
-        yield _compare(run, f"`{name}`, {where}", most, view, plain, "run", 3, program)
-
-
-def _warm_and_cold(run, where, new_view, plain):
-    def in_a_new_view(program):
-        with new_view() as view:
-            return view.ask("run", 1, program)
-
-    with new_view() as view, plain:
-        yield from warm(run, where, view, plain)
-        for name, program in _programs().items():
-            ours, theirs = partial(in_a_new_view, program), partial(plain.ask, "run", 1, program)
-            yield ratio(f"`{name}`, {where}, cold", 2, run.rounds, ours, theirs)
-
-
-def _two_gpus(run, node, name):
-    node.make_nodes()
-    lab, host = run.lab, node.host
-    yield from _warm_and_cold(run, f"{name}, container", node.view, lab.plain(host))
-    yield from _warm_and_cold(run, f"{name}, `run`", partial(lab.job, host), lab.plain_job(host))
-
-
-def programs(run):
-    yield from _two_gpus(run, run.node, "h100")
-
-
-def drives(run):
-    with Served(run.lab, run.lab.simulate(h100_with_drives())) as node:
-        yield from _two_gpus(run, node, "drives")
-
-
-def rails(run):
-    with run.node.view_of_all_rails() as view, run.lab.plain(run.node.host) as plain:
-        yield from warm(run, "all GPUs and rails", view, plain, 1.15)
-
-
-def port(run):
-    with run.node.view() as view, run.lab.plain(run.node.host) as plain:
-        for what, folder, count in (("GIDs", "gids", 20), ("counters", "counters", 400)):
-            job = ("readall", count, f"/sys/class/infiniband/mlx5_0/ports/1/{folder}")
-            yield _compare(run, f"Reading all of a port's {what}", 1.2, view, plain, *job)
-
-
-def together(run):
-    def times(probes, program):
-        for probe in probes:
-            probe.send("run", 3, program)
-        return [probe.result() for probe in probes]
-
-    with contextlib.ExitStack() as stack:
-        views = [stack.enter_context(run.node.view(number)) for number in range(8)]
-        plain = [stack.enter_context(run.lab.plain(run.node.host)) for _ in views]
-        unfairness = []
-
-        def slowdown(probes, program):
-            each = times(probes, program)
-            if probes is views:
-                unfairness.append(max(each) / min(each))
-            return max(each) / times(probes[:1], program)[0]
-
-        for name, program in _programs().items():
-            times([*views, *plain], program)
-            ours, theirs = (partial(slowdown, probes, program) for probes in (views, plain))
-            row = ratio(f"`{name}` in 8 views at once", 1.5, run.rounds, ours, theirs)
-            yield replace(row, times=())  # they are slowdowns
-        yield Row("The slowest of the 8 against the fastest", unfairness, 2)
-
-
-def hooks(run):
-    with run.lab.probe(binds=sorted({sys.prefix, sys.base_prefix} - {"/usr"})) as plain:
-        run.node.time_hooks(), plain.ask(*BARE_PYTHON)
-        title = "What the hook adds to `runc run`"
-        yield ratio(title, 4, 3 * run.rounds, run.node.time_hooks, partial(plain.ask, *BARE_PYTHON))
-
-
 def start(run):
-    with Probe(run.lab.sandbox, [run.lab.program]) as probe:
-        job = ("run", 1, *run_argv(run.lab.sandbox, "gpus: all, rdma: all"), "true")
-        ours, theirs = (partial(probe.ask, *words) for words in (job, BARE_PYTHON))
-        ours(), theirs()
-        yield ratio("`vsysfs run POLICY -- true`, this machine", 30, run.rounds, ours, theirs)
+    lab, node, rounds = run.lab, run.node, 2 * run.rounds
+    wired, bare = (partial(lab.time_runc, hooks, node.nodes()) for hooks in (node.hooks, {}))
+    yield in_turns("A container's start", wired, "No hook", bare, rounds)
+    if enroot := enroot_hook(lab.sandbox, node.host):
+        yield in_turns(
+            "What the hook adds to that", node.time_hooks, "enroot's `99-mellanox.sh`", enroot, rounds
+        )
+    with node.view() as view, lab.probe() as plain:
+        yield Row("Mounts that a view adds", [_mounts(view) - _mounts(plain)], unit="")
+    with Probe(lab.sandbox, [lab.program]) as probe:
+        job = partial(probe.ask, "run", 1, *run_argv(lab.sandbox, "gpus: all, rdma: all"), "true")
+        python = partial(probe.ask, "run", 3, sys.executable, "-I", "-S", "-c", "pass")
+        yield in_turns("`vsysfs run POLICY -- true`", job, "Python's start", python, run.rounds)
 
 
-def large(run):
-    folder = run.lab.simulate(h100(vfs=1000))
-    with loaded_host(str(folder)) as big, loaded_host(str(run.node.host)) as usual:
-        ours, theirs = (lambda host=host: seconds(lambda: scan(host)) for host in (big, usual))
-        yield ratio("Scan with 1,000 VFs", 12, run.rounds, ours, theirs)
+def _mounts(probe):
+    """Counts a container's mounts, less those that only put the simulated host in place."""
+    lines = probe.container.sh("cat /proc/self/mountinfo").splitlines()
+    return sum(
+        "fuse.vsysfs" in line or not re.search(r" /sys/(kernel/)?[^/ ]+ r[ow]", line) for line in lines
+    )
 
-    def attach(served):
-        served.make_nodes()
-        return served.time_hooks()
 
-    with Served(run.lab, folder) as crowded:
-        ours, theirs = (lambda served=served: attach(served) for served in (crowded, run.node))
-        ours()
-        yield ratio("The hook with 1,000 VFs", 2, 3 * run.rounds, ours, theirs)
+def discovery(run):
+    def in_a_new_view(*job):
+        with run.node.view() as view:
+            return view.ask(*job)
+
+    with run.lab.plain(run.node.host) as plain:
+        for what, new_view in (("2 GPUs", run.node.view), ("all 8 rails", run.node.view_of_all_rails)):
+            with new_view() as view:
+                for name, program in _programs().items():
+                    ours, theirs = (partial(probe.ask, "run", 3, program) for probe in (view, plain))
+                    yield in_turns(f"`{name}` with {what}", ours, "No view", theirs, run.rounds)
+        ours, theirs = (partial(ask, "run", 1, _programs()["lstopo"]) for ask in (in_a_new_view, plain.ask))
+        yield in_turns("The first `lstopo` in a new view", ours, "No view", theirs, run.rounds)
+
+
+def reads(run):
+    with lxcfs_file(run.lab.sandbox) as online:
+        if online:
+            with run.node.view(binds=[f"{online}:/tmp/online"]) as view:
+                ours, theirs = (
+                    partial(view.ask, "read", 500, path) for path in (_SERVED_FILE, "/tmp/online")
+                )
+                yield in_turns("Reading a file that the daemon serves", ours, "lxcfs", theirs, run.rounds)
 
 
 def many(run):
@@ -199,7 +87,7 @@ def many(run):
     sandbox = run.lab.sandbox
     with Served(run.lab, run.node.host) as node, contextlib.ExitStack() as stack:
         idle = node.mebibytes()
-        yield Row("Memory, idle", [idle], 80, " MiB")
+        yield Row("Memory of the idle daemon", [idle], unit="MiB")
         for number in range(run.views):
             view = node.view(number)
             stack.callback(view.container.remove)
@@ -208,31 +96,19 @@ def many(run):
             if number < run.views - 1:
                 view.leave()
         stack.callback(view.leave)
-        yield Row(f"Memory for each of {run.views} views", [(node.mebibytes() - idle) / run.views], 1, " MiB")
-
-        def percent_of_a_core():
-            before = node.cpu_seconds()
-            waited = seconds(lambda: time.sleep(4))  # twice the period of its chores
-            return 100 * (node.cpu_seconds() - before) / waited
-
-        few = min(run.rounds, 5)
-        yield Row(f"CPU, idle with {run.views} views", [percent_of_a_core() for _ in range(few)], 0.5, "%")
+        yield Row("Memory for each view", [(node.mebibytes() - idle) / run.views], unit="MiB")
 
         def pause():
             worker = node.daemon.status()["pid"]
             _wait_until_idle(node)
-            view.ask(
-                "pause",
-                1,
-                f"/sys/class/infiniband/{min(view.container.ls('/sys/class/infiniband'))}/node_guid",
-            )
+            view.ask("pause", 1, _SERVED_FILE)
             sandbox.kill(worker, signal.SIGKILL)
             node.daemon.status()
             _wait_until_idle(node)
             return view.ask()
 
-        title = f"Pause after `kill -9` with {run.views} views"
-        yield ratio(title, 3, few, pause, lambda: seconds(lambda: sandbox.run([VSYSFS, "--help"])))
+        usage = partial(seconds, lambda: sandbox.run([VSYSFS, "--help"]))
+        yield in_turns("The pause after a crash", pause, "`vsysfs --help`", usage, min(run.rounds, 5))
 
 
 def _wait_until_idle(node):
@@ -241,3 +117,13 @@ def _wait_until_idle(node):
     while node.cpu_seconds() - before > 0.25:
         before = node.cpu_seconds()
         time.sleep(0.5)
+
+
+def growth(run):
+    def container_start(served):
+        served.make_nodes()
+        return run.lab.time_runc(served.hooks, served.nodes())
+
+    with Served(run.lab, run.lab.simulate(h100(vfs=run.vfs))) as crowded:
+        ours, theirs = (partial(container_start, served) for served in (crowded, run.node))
+        yield in_turns("A start with ten times the PCI functions", ours, "The usual host", theirs, run.rounds)

@@ -1,27 +1,20 @@
 /* Measures from inside a container. Each line of input is a job, and each line of output its result.
  *
- *   stat COUNT PATH, realpath COUNT PATH, read COUNT PATH    seconds for each call
- *   readall COUNT FOLDER                                     seconds to read every file below it
- *   run COUNT PROGRAM ARGUMENT...                            seconds for each run
- *   walk 1 FOLDER                                            the number of files that it read
- *   pause 1 PATH                                             the longest read, until a further line comes
+ *   read COUNT PATH                  seconds for each open, read and close
+ *   run COUNT PROGRAM ARGUMENT...    seconds for each run
+ *   pause 1 PATH                     the longest read, until a further line comes
  */
 #define _GNU_SOURCE
 #include <err.h>
 #include <fcntl.h>
-#include <ftw.h>
-#include <limits.h>
 #include <poll.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
-
-static int files;
 
 static double now(void) {
     struct timespec time;
@@ -39,16 +32,6 @@ static int try_read(const char *path) {
 
 static int do_read(char **words) { return try_read(words[0]); }
 
-static int do_stat(char **words) {
-    struct stat status;
-    return stat(words[0], &status);
-}
-
-static int do_realpath(char **words) {
-    char real[PATH_MAX];
-    return !realpath(words[0], real);
-}
-
 static int do_run(char **words) {
     pid_t pid;
     int status;
@@ -60,20 +43,6 @@ static int do_run(char **words) {
     posix_spawn_file_actions_destroy(&quiet);
     return failed || status;
 }
-
-static int visit(const char *path, const struct stat *status, int kind, struct FTW *place) {
-    files += kind == FTW_F && !try_read(path);
-    return 0;
-}
-
-static double walk(const char *folder) {
-    files = 0;
-    if (nftw(folder, visit, 16, FTW_PHYS))
-        err(1, "%s", folder);
-    return files;
-}
-
-static int do_readall(char **words) { return !walk(words[0]); }
 
 static double longest_read(const char *path) {
     struct pollfd input = {.events = POLLIN};
@@ -107,12 +76,8 @@ int main(void) {
         int count = atoi(strtok(NULL, " \n"));
         for (int n = 0; (words[n] = strtok(NULL, " \n")); n++)
             ;
-        printf("%.12f\n", !strcmp(job, "stat")       ? each(do_stat, count, words)
-                          : !strcmp(job, "realpath") ? each(do_realpath, count, words)
-                          : !strcmp(job, "read")     ? each(do_read, count, words)
-                          : !strcmp(job, "readall")  ? each(do_readall, count, words)
-                          : !strcmp(job, "run")      ? each(do_run, count, words)
-                          : !strcmp(job, "walk")     ? walk(words[0])
-                                                     : longest_read(words[0]));
+        printf("%.12f\n", !strcmp(job, "read")  ? each(do_read, count, words)
+                          : !strcmp(job, "run") ? each(do_run, count, words)
+                                                : longest_read(words[0]));
     }
 }

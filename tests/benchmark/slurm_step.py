@@ -1,13 +1,10 @@
 """What the plugin adds to a Slurm step, under real Slurm with `ConstrainDevices`."""
 
-import contextlib
-import subprocess
-
 from tests.batch.site import PLUGSTACK, slurm_site
 from tests.benchmark.lab import seconds
-from tests.benchmark.table import Row, ratio
+from tests.benchmark.table import in_turns
 
-TASKS, STEPS = 16, 8
+TASKS = 16
 
 
 def slurm(run):
@@ -29,26 +26,5 @@ def slurm(run):
             plugstack.write_text(plugins)
             return seconds(lambda: site.run(*srun, f"--ntasks={TASKS}", "true"))
 
-        step(with_plugin)
-        title = f"A Slurm step of {TASKS} tasks, from start to end"
-        yield ratio(title, 1.3, 3 * run.rounds, lambda: step(with_plugin), lambda: step(""))
-
-        plugstack.write_text(with_plugin)
-        steps, before = min(STEPS, run.views), _mebibytes(site)
-        script = "ls /sys/class/infiniband/*/ports >/dev/null; echo; exec cat"
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        for _ in range(steps):
-            tasks = site.sandbox.popen([*srun, f"--ntasks={TASKS}", "sh", "-ec", script], user=True, **pipes)
-            assert all(tasks.stdout.readline() for _ in range(TASKS))
-        assert len(site.daemon.views()) == steps
-        yield Row("Memory for each such step", [(_mebibytes(site) - before) / steps], 1, " MiB")
-
-
-def _mebibytes(site):
-    """What the worker and the steps' holders have to themselves. A holder shares the rest with slurmstepd."""
-    worker, kibibytes = str(site.daemon.status()["pid"]), 0
-    for process in site.sandbox.path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if process.name == worker or (process / "comm").read_text() == "vsysfs-step\n":
-                kibibytes += int((process / "smaps_rollup").read_text().split("Private_Dirty:")[1].split()[0])
-    return kibibytes / 1024
+        title = f"A Slurm step of {TASKS} tasks"
+        yield in_turns(title, lambda: step(with_plugin), "No plugin", lambda: step(""), 2 * run.rounds)

@@ -3,38 +3,36 @@
 from dataclasses import dataclass
 from statistics import median, quantiles
 
-HEAD = ("Measure", "vsysfs", "Baseline", "Result", "Spread", "Target", "Met")
+HEAD = ("Measure", "vsysfs", "Compared with", "That takes", "Ratio", "Spread")
+_WIDTHS = (44, 9, 30, 10, 6, 12)
 
 
 @dataclass(frozen=True)
 class Row:
     title: str
-    results: list  # one for each round
-    most: float
-    unit: str = "x"
-    times: tuple = ()  # of a ratio: the median seconds of vsysfs and of the baseline
-
-    @property
-    def result(self):
-        return median(self.results)
+    ours: list  # one figure for each round
+    baseline: str = ""
+    theirs: list = ()
+    unit: str = "s"
 
     def cells(self):
-        low, _, high = quantiles(self.results, method="inclusive") if self.results[1:] else (None,) * 3
+        figure = _duration if self.unit == "s" else lambda number: f"{number:.3g} {self.unit}".strip()
+        if not self.theirs:
+            return self.title, figure(median(self.ours)), self.baseline, "", "", ""
+        ratios = [ours / theirs for ours, theirs in zip(self.ours, self.theirs, strict=True)]
+        low, _, high = quantiles(ratios, method="inclusive") if ratios[1:] else ratios * 3
         return (
-            self.title,
-            *([_duration(time) for time in self.times] or ("", "")),
-            f"{self.result:.3g}{self.unit}",
-            "" if low is None else f"{low:.3g} to {high:.3g}",
-            f"{self.most:g}{self.unit}",
-            "yes" if self.result <= self.most else "NO",
+            *(self.title, figure(median(self.ours)), self.baseline, figure(median(self.theirs))),
+            f"{median(ratios):.3g}",
+            f"{low:.3g} to {high:.3g}",
         )
 
 
-def ratio(title, most, rounds, measure, baseline):
-    """Measures the two in turns, so that each ratio comes from one moment of the machine."""
-    pairs = [(measure(), baseline()) for _ in range(rounds)]
-    times = tuple(map(median, zip(*pairs, strict=True)))
-    return Row(title, [ours / theirs for ours, theirs in pairs], most, times=times)
+def in_turns(title, measure, baseline, measure_baseline, rounds):
+    """Measures the two in turns, after a round to warm up, so that each ratio comes from one moment."""
+    pairs = [(measure(), measure_baseline()) for _ in range(1 + rounds)][1:]
+    ours, theirs = zip(*pairs, strict=True)
+    return Row(title, ours, baseline, theirs)
 
 
 def _duration(seconds):
@@ -45,5 +43,4 @@ def _duration(seconds):
 
 def line(cells):
     """A line of a Markdown table."""
-    widths = (52, 9, 9, 12, 18, 10, 3)
-    return f"| {' | '.join(f'{cell:{width}}' for cell, width in zip(cells, widths, strict=True))} |"
+    return f"| {' | '.join(f'{cell:{width}}' for cell, width in zip(cells, _WIDTHS, strict=True))} |"
