@@ -17,6 +17,7 @@ NOT_FAST = (
     "guest",
     "kinds",
     "kubernetes",
+    "usernetes",
     "mount",
     "rollout",
     "nccl",

@@ -1,7 +1,7 @@
 #!/bin/sh
 # A one-node cluster that lives as long as a Slurm job. After `vsysfs install usernetes`, in that checkout:
 #
-#   sbatch .../examples/usernetes/job.sh kubectl apply -f workload.yaml
+#   sbatch .../examples/usernetes/job.sh sh -c 'kubectl apply -f dranet.yaml && .../examples/usernetes/pingpong.sh'
 #
 #SBATCH --nodes=1
 #SBATCH --gres=gpu:2
@@ -9,6 +9,14 @@ set -eu
 trap 'make down-v' EXIT
 
 # `make up` must run inside the job: it hands SLURM_JOB_GPUS to the node.
-make up kubeadm-init install-flannel kubeconfig
+make up
+# It returns while the node still boots, and kubeadm needs containerd.
+tries=0
+until echo 'systemctl start containerd; exit' | make -s shell >/dev/null; do
+    [ $((tries += 1)) -lt 60 ] || { echo "containerd does not start in the node; see \`make logs\`" >&2; exit 1; }
+    sleep 1
+done
+make kubeadm-init install-flannel kubeconfig
 export KUBECONFIG="$PWD/kubeconfig"
+kubectl taint nodes --all node-role.kubernetes.io/control-plane-
 "$@"

@@ -127,9 +127,13 @@ def test_a_driver_that_cannot_be_wired_is_named(machine):
     assert "vsysfs" not in json.dumps(render(machine.root)["dranet"])
 
 
-def test_the_job_script_takes_the_cluster_down_whatever_happens(tmp_path):
+def test_the_job_script_takes_the_cluster_down_whatever_happens(tmp_path, monkeypatch):
     need_tool("make")
-    (tmp_path / "Makefile").write_text("up kubeadm-init install-flannel kubeconfig down-v:\n\t@echo $@\n")
+    (tmp_path / "Makefile").write_text(
+        "up shell kubeadm-init install-flannel kubeconfig down-v:\n\t@echo $@\n"
+    )
+    (tmp_path / "kubectl").symlink_to(need_tool("true"))
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     argv = [EXAMPLE / "job.sh", "sh", "-c", 'echo "$KUBECONFIG"; exit 3']
     result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
     lines = result.stdout.split()

@@ -142,13 +142,13 @@ def nodes_of(guest, ibdev, gpu=None):
 
 
 @contextlib.contextmanager
-def gpu_node(folder, kernel):
+def gpu_node(folder, kernel, *qemu_args):
     # Without ACPI hot-plug the switches' own PCIe hot-plug works, as on a real board.
     hardware = ["-global", "ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off"]
     hardware += ["-smbios", "type=1,serial=SN7Q41XK20,uuid=6f1c0a52-93be-4d17-8c44-5be07d29a3f1"]
     hardware += [word for rail in RAILS for word in rail.qemu_args()]
     modules = MODULES if kernel == "newest" else ["crc32_generic", *MODULES]  # rxe once needed it
-    with Guest(folder, kernel=kernel, modules=modules, qemu_args=hardware) as guest:
+    with Guest(folder, kernel=kernel, modules=modules, qemu_args=[*hardware, *qemu_args]) as guest:
         # Both ends of every connection are in this one kernel.
         guest.run("cd /proc/sys/net/ipv4/conf/all; echo 1 >accept_local; echo 1 >arp_ignore")
         guest.run("".join(rail.bring_up() for rail in RAILS))

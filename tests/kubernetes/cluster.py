@@ -210,4 +210,4 @@ class Cluster:
         path = f"PATH={Path(sys.executable).parent}:{SYSTEM_PATH}"
         variables = [path, f"PYTHONPATH={Path(vsysfs.__file__).parents[1]}"]
         for number, name in enumerate(images):
-            containerd_config.write_image(shared / f"{number}.tar", name, empty, Env=variables)
+            containerd_config.write_image(shared / f"{number}.tar", [name], empty, Env=variables)

@@ -47,7 +47,7 @@ def binaries(series):
     return folder
 
 
-def write_image(archive, name=IMAGE, rootfs=None, **settings):
+def write_image(archive, names=(IMAGE,), rootfs=None, **settings):
     """A docker-archive of `rootfs` (default: static busybox). By default it idles, as a pause image does."""
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as tar:
@@ -59,7 +59,7 @@ def write_image(archive, name=IMAGE, rootfs=None, **settings):
         "config": {"Cmd": ["sleep", "86400"], "Env": ["PATH=/bin"]} | settings,
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}"]},
     }
-    manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
+    manifest = [{"Config": "config.json", "RepoTags": list(names), "Layers": ["layer.tar"]}]
     with tarfile.open(archive, "w") as tar:
         for file, data in {
             "layer.tar": layer.getvalue(),

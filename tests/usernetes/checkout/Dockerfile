@@ -1,0 +1,2 @@
+FROM localhost/kind-node
+ENTRYPOINT ["/usr/local/bin/entrypoint", "/sbin/init"]
