@@ -187,8 +187,7 @@ async def _inspect(attach: Attach, pidfd: int, config_fd: int) -> Request:
     def inspect() -> Request:
         config = read_config(config_fd)
         rootfs = spec.rootfs_of(config, attach.bundle)
-        with spec.container_root(pid, rootfs) as root:
-            container = spec.container_from_config(attach.id, config, root, asked, pid)
+        container = spec.container_at_hook(attach.id, config, attach.bundle, pid, asked)
         container = replace(container, name=container.name or engines_name(attach.id, config, pid))
         return Request(container, pidfd, rootfs=rootfs, asks_again=rootfs != "/")
 
