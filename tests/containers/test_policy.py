@@ -6,6 +6,7 @@ import pytest
 
 from tests.containers.rig import CRUN, PODMAN, ROOTLESS_PODMAN, ROOTLESS_RUNC, RUNC, has_view, on
 from tests.support.containers import StartFailed, vsysfs_hooks
+from tests.support.daemon import Daemon
 
 RAILS = [f"mlx5_{number}" for number in range(8)]
 NAMESPACE = "io.kubernetes.cri.sandbox-namespace"
@@ -155,3 +156,15 @@ def test_a_filter_goes_by_the_state_at_the_containers_start(sandbox, engine, ser
     assert engine.start(devices=nodes).ls("/sys/class/infiniband") == {"mlx5_0", "mlx5_1"}
     (host / "sys/class/infiniband/mlx5_0/ports/1/state").write_text("1: DOWN\n")
     assert engine.start(devices=nodes).ls("/sys/class/infiniband") == {"mlx5_1"}
+
+
+def test_a_limit_whose_source_finds_no_job_is_a_problem(sandbox, h100):
+    policy = "limit: {gpus: {from: slurm}, rdma: nearest}"
+    with Daemon(sandbox, host=h100, policy=policy, env={"SLURM_JOB_GPUS": "0"}) as in_a_job:
+        assert in_a_job.status()["problems"] == []
+    daemon = Daemon(sandbox, host=h100, policy=policy)
+    status = daemon.cli("status", check=False).stdout
+    assert "`from: slurm` finds no job" in status
+    assert status.startswith("degraded")
+    daemon.reload("limit: {gpus: [0]}")
+    assert daemon.status()["problems"] == []

@@ -1,4 +1,4 @@
-"""Finds the parts of the policy that refuse every container, because they name what the host lacks."""
+"""Finds the parts of the policy that cannot work, because they name a device or a job that is not there."""
 
 import os
 from dataclasses import dataclass
@@ -43,6 +43,7 @@ class RefusingViews:
 
     def _find(self) -> dict[str, str]:
         from vsysfs.policy.selection.decide import assign_limit, assign_view
+        from vsysfs.policy.selection.limit_job import why_no_job
 
         policy, host, inventory = self._policies.current, self._machine.host, self._machine.inventory
         try:
@@ -50,7 +51,7 @@ class RefusingViews:
                 assign_limit(policy, host, inventory, os.environ)
         except BadInput as error:
             return {_TOPIC: f"`limit` refuses every container that has a device: {describe(error)}"}
-        found = {}
+        found = {"limit's job": text} if (text := why_no_job(policy, os.environ)) else {}
         for view in policy.views:
             try:
                 if not view.skip:
