@@ -210,6 +210,43 @@ def test_was_missed_ends_with_its_container_also_under_a_daemon_without_nri(node
     wait_for(lambda: problems(new) == "", lambda: problems(new))
 
 
+def test_a_pod_with_no_device_that_ran_first_is_no_problem(node, h100):
+    """As CoreDNS and the network's pods do, at each install and each boot."""
+    runtime = Containerd(node).start()
+    dns = runtime.run()
+    daemon = nri_daemon(node, "--metrics", "127.0.0.1:9479", host=h100)
+    wait_for(lambda: f"({dns.id[:12]}): attached" in daemon.log, lambda: daemon.log)
+    assert seen_by(dns) == view_of()
+    assert problems(daemon) == ""
+    metrics = node.run(["busybox", "wget", "-Yoff", "-qO-", "http://127.0.0.1:9479/metrics"]).stdout
+    assert 'vsysfs_containers_total{outcome="missed"} 0' in metrics
+
+
+def test_an_agent_that_ran_before_its_limit_was_missed(node, h100):
+    """It has no device, but may have offered some that are beyond the limit."""
+    runtime = Containerd(node).start()
+    plugin = runtime.run(binds=["/dev/infiniband"])
+    daemon = nri_daemon(node, host=h100, policy="limit: {rdma: [mlx5_4]}")
+    wait_for(lambda: f"({plugin.id[:12]}) was missed" in problems(daemon), lambda: daemon.log)
+
+
+def test_the_next_daemon_gives_back_the_views_that_a_deleted_one_took(node, h100):
+    runtime = Containerd(node).start()
+    old = nri_daemon(node, "--on-stop", "detach", host=h100)
+    pod, detached = (runtime.run(devices=nodes_for([minor], [2])) for minor in (5, 7))
+    old.cli("detach", detached.id)
+    assert old.stop() == 0
+    assert not has_view(pod)
+
+    new = nri_daemon(node, "--on-stop", "detach", host=h100)
+
+    assert seen_by(pod) == view_of([5], [2])
+    assert pod.ls("/sys/firmware") == set()
+    assert f"({pod.id[:12]}): was detached as the last daemon stopped" in new.log
+    assert (set(new.views()), problems(new)) == ({pod.id}, "")
+    assert not has_view(detached)
+
+
 def test_a_stalled_daemon_is_dropped_and_catches_up(node, h100):
     runtime = Containerd(node, nri_timeout="2s").start()
     daemon = nri_daemon(node, host=h100)

@@ -16,12 +16,14 @@ import pytest
 from tests.support.containers import Container, Spec
 from tests.support.cri_views import seen_by, view_of, wait_for_nri
 from tests.support.daemon import Daemon
+from tests.support.needs import need_tool
 from tests.support.oci import Runtime
 from tests.support.sandbox import Sandbox
 from tests.support.wait import wait_for
 from vsysfs.frontends.nri.messages import STATE_RUNNING, decode, encode
 
 POD = {"id": "p", "name": "pod", "namespace": "default"}
+GPU = {"path": b"/dev/nvidia3", "type": "c", "major": 195, "minor": 3}
 
 
 class ScriptedRuntime:
@@ -143,8 +145,9 @@ def test_events_by_name_in_small_pieces_with_bytes_that_are_not_text(runtime, da
     assert runtime.event("StartContainer", description, piece=3).status.code == 0
     container.engine.command("start", container.id)
     assert seen_by(container) == view_of([3])
+    container.engine.command("kill", container.id, "KILL")
     assert runtime.event("RemoveContainer", description).status.code == 0
-    assert container.id not in daemon.views()
+    wait_for(lambda: container.id not in daemon.views(), "the view to be released")
     assert runtime.call("SomethingNew", b"").status.code == 12  # which makes the runtime use the old form
 
 
@@ -184,7 +187,9 @@ def test_a_start_that_was_not_announced_is_caught_afterwards(runtime, daemon, cr
 
 
 def test_a_runtime_that_tells_no_pid_is_reported(runtime, daemon):
-    assert runtime.event("StartContainer", {"id": "cri-o-1.35"}).status.code == 0
+    assert runtime.event("StartContainer", {"id": "no-device"}).status.code == 0
+    assert not problems_of(daemon, "no-device")
+    assert runtime.event("StartContainer", {"id": "cri-o-1.35", "linux": {"devices": [GPU]}}).status.code == 0
     [problem] = problems_of(daemon, "cri-o-1.35")
     assert "vsysfs install" in problem
     runtime.event("RemoveContainer", {"id": "cri-o-1.35"})
@@ -199,9 +204,26 @@ def test_the_process_of_a_virtual_machine_is_left_alone(runtime, daemon, machine
     assert runtime.event("StartContainer", description).status.code == 0
     assert machine.mounts() == before
     assert "in-a-vm" not in daemon.views()
-    assert "(in-a-vm) is left alone" in daemon.log
+    assert "(in-a-vm): left alone: it does not run on this kernel" in daemon.log
     monitor.terminate()
     assert monitor.wait() == -signal.SIGTERM
+
+
+def test_a_gvisor_container_with_a_device_is_left_alone_and_runs(runtime, daemon, machine):
+    id = os.urandom(32).hex()
+    runsc = [need_tool("runsc"), "--platform=ptrace", "--network=none", "--ignore-cgroups"]
+    bundle = Runtime(machine).bundle(id, Spec(devices=["/dev/nvidia3"]))
+    assert machine.popen([*runsc, "create", "--bundle", bundle, id], stdout=subprocess.DEVNULL).wait() == 0
+    try:
+        pid = json.loads(machine.run([*runsc, "state", id]).stdout)["pid"]
+        linux = {"cgroups_path": f"kubepods.slice:crio:{id}", "devices": [GPU]}
+        assert runtime.event("StartContainer", {"id": id, "pid": pid, "linux": linux}).status.code == 0
+        machine.run([*runsc, "start", id])
+        assert "gVisor" in machine.run([*runsc, "exec", id, "dmesg"]).stdout
+        assert f"({id[:12]}): left alone: it does not run on this kernel" in daemon.log
+        assert not problems_of(daemon, id)
+    finally:
+        machine.run([*runsc, "delete", "--force", id])
 
 
 def test_a_request_that_cannot_be_read_fails_closed(runtime):

@@ -89,6 +89,11 @@ class Upkeep:
         self.records.counts["missed"] += record.outcome != "missed"
         self.track(replace(record, outcome="missed", reason=reason))
 
+    def note_late(self, record: Record) -> None:
+        """Report a container that ran before it had its view. One with no device has come to no harm."""
+        if record.view and record.view.assignment.concerns_devices:
+            self.note_missed(record, LATE)
+
     def _job(self, key: str) -> _Job:
         return self._jobs.setdefault(key, _Job())
 
@@ -248,7 +253,7 @@ class Upkeep:
         if (now := self.records.get(key)) is None:
             return
         if not view.mounted:
-            self.note_missed(now, LATE)
+            self.note_late(now)
         elif is_new_here:
             log.info("container %s: has its view again", record.title)
         elif outcome.put_back and plan == last_plan:

@@ -72,6 +72,12 @@ class Assignment:
         """For a container, the devices that it was granted and does not get, each with the cause."""
         return {key: why for key, why in self.left_out.items() if key not in get_args(Group)}
 
+    @property
+    def concerns_devices(self) -> bool:
+        """Whether its container has any device, or was granted one that it does not get."""
+        held = (self.gpus, self.nvswitches, self.ports, self.bare_functions, self.imex_channels)
+        return any(held) or bool(self.lost)
+
     def ports_on(self, inventory: Inventory) -> dict[str, frozenset[int]]:
         """The assigned port numbers of each adapter that the host has now, by adapter key."""
         found: dict[str, frozenset[int]] = {}

@@ -20,7 +20,7 @@ from vsysfs.base.pidfd import pidfd_open, pidfd_send_signal
 from vsysfs.base.processes import ProcessId
 from vsysfs.daemon.admission import Admission, Request
 from vsysfs.daemon.decider import Refused, in_thread
-from vsysfs.daemon.record import LATE, Announcement, Record
+from vsysfs.daemon.record import Announcement, Record
 from vsysfs.frontends.nri import translate
 from vsysfs.frontends.nri.messages import STATE_RUNNING, STATE_STOPPED, Message
 from vsysfs.host.inventory import Node
@@ -160,7 +160,7 @@ class ContainerEvents:
             named = translate.describe_container(pod, container)
             if container.pid:
                 await self._attach_process(pod, container, named, work)
-            elif self._admission.auditing or not await self._wants_view(named):
+            elif self._admission.auditing or not await self._needs_view(named):
                 self._leave_alone(named, "the runtime's NRI names no process")
             elif not self._has_view(container.id):
                 self._report(named, "the runtime's NRI names no process; add the hook with `vsysfs install`")
@@ -178,7 +178,6 @@ class ContainerEvents:
             if _is_own_process(container):
                 await self._admit(pod, container, pidfd, work)
             else:
-                log.warning("container %s is left alone: it does not run on this kernel", named.title)
                 self._leave_alone(named, "it does not run on this kernel")
         except (Failure, OSError) as error:
             if isinstance(error, ProcessLookupError) or (pidfd is not None and readable(pidfd)):
@@ -205,13 +204,14 @@ class ContainerEvents:
         started = await in_thread(lambda: translate.describe_started(pod, container))
         # An audit works the grant out itself.
         described, nodes = (started, []) if self._admission.auditing else await self._with_grant(started)
-        if not await self._admission.admit(Request(described, pidfd, knows_pod=True, asks_again=False)):
+        record = await self._admission.admit(Request(described, pidfd, knows_pod=True, asks_again=False))
+        if record is None:
             return
         if lacking := [f"/dev/{node.path}" for node in nodes if node.rdev not in described.nodes]:
             reason = f"it was created without its grant of {' '.join(lacking)}; restart it"
             self._report(described, reason, container.pid)
         elif not work.awaited and not had_view:
-            self._report(described, LATE, container.pid)
+            self._admission.upkeep.note_late(record)
 
     async def _may_get_view(self, container: Container) -> bool:
         """For one that is being made, which hooks and CDI may yet give devices. Raises Failure if refused."""
@@ -224,15 +224,18 @@ class ContainerEvents:
                 raise
             return True
 
-    async def _wants_view(self, container: Container) -> bool:
+    async def _needs_view(self, container: Container) -> bool:
+        """Return whether it is a problem if the container runs with no view."""
         try:
-            return isinstance(await self._decider.decide(container), Assignment)
-        except Failure:
-            return True
+            decision = await self._decider.decide(container)
+        except Failure as error:
+            return not self._decider.may_start_anyway(container, error)
+        return isinstance(decision, Assignment) and decision.concerns_devices
 
     def _leave_alone(self, container: Container, reason: str) -> None:
         """Save that a container which has no outcome yet has been judged."""
         if (record := self._record_of(container)).outcome == "announced":
+            log.info("container %s: left alone: %s", container.title, reason)
             judged = dataclasses.replace(record, outcome="skipped", reason=reason, announced=Announcement())
             with suppress(OSError):
                 self._records.put(judged)
