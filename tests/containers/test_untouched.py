@@ -85,7 +85,7 @@ def test_shared_binds_carry_no_mount_to_the_host(sandbox, engine, serve, devices
             options = ["rbind", "rshared", *more]
             config["mounts"].append({"destination": path, "source": path, "type": "bind", "options": options})
 
-    container = engine.start(share)
+    container = engine.start(share, devices=devices.nodes([0]))
 
     def at_home(lines):
         """The runtime's own mounts on the image are its business."""
