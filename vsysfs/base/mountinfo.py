@@ -32,7 +32,7 @@ def _unescaped(field: str) -> str:
     return _ESCAPE.sub(lambda match: chr(int(match[1], 8)), field)
 
 
-@functools.lru_cache(maxsize=1024)  # the mounter reads the table again after each change
+@functools.lru_cache(maxsize=4096)  # the mounter reads the table again after each change
 def _parsed(line: str) -> Mount:
     fields = line.split(" ")
     end = fields.index("-", 6)

@@ -19,6 +19,7 @@ from vsysfs.fs.served import ServedView
 from vsysfs.host.events import LOST, Event, Monitor
 from vsysfs.host.kinds import KINDS
 from vsysfs.host.pci import ADDRESS
+from vsysfs.mounts import host_dev
 from vsysfs.view.paths import VIRTUAL_NET
 
 log = logging.getLogger(__name__)
@@ -81,6 +82,7 @@ class Follower:
         self._rescanned = False
         self._has_run = False
         self._nvidia_names = nvidia_names()
+        self._dev_version = host_dev.version()
         self._overgrown: set[ServedView] = set()
         self._wake = trio.Event()
 
@@ -215,19 +217,25 @@ class Follower:
     async def _handle(self, events: list[Event]) -> None:
         if any(map(self._needs_scan, events)):
             await self.rescan()
+        await self._follow_dev()
         if events:
             self._events = [LOST] if len(self._events) > _MAX_EVENTS else self._events + events
             self._wake.set()
+
+    async def _follow_dev(self) -> None:
+        """Pass changes of the host's /dev on to the jobs that have a copy. Not all come with an event."""
+        if (version := host_dev.version()) != self._dev_version:
+            self._dev_version = version
+            if (names := nvidia_names()) != self._nvidia_names:
+                self._nvidia_names = names
+                await self.rescan()
+            self._upkeep.plan_again()
 
     async def _do_chores(self) -> None:
         while True:
             await next_tick(_CHORE_SECONDS)
             if self._machine.on_probation or self._machine.outdated or self._problems.get(DAEMON, "scan"):
                 await self.rescan()
-            if (names := nvidia_names()) != self._nvidia_names:  # these come with no event
-                self._nvidia_names = names
-                await self.rescan()
-                self._upkeep.plan_again()
             unfinished, self._unfinished = self._unfinished, []
             await self._handle(unfinished)
 

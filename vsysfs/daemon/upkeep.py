@@ -119,6 +119,12 @@ class Upkeep:
             if key in self.views.served:
                 job.wake(outdated=True)
 
+    def reconcile_again(self, key: str) -> None:
+        """Have all of a view's namespaces looked at, although its plan is the same."""
+        if job := self._jobs.get(key):
+            job.plan = None
+            job.wake(outdated=True)
+
     async def catch_up(self, seconds: float, key: str | None = None) -> None:
         """Wait at most `seconds` until all that has happened so far, or to one record, has been seen to."""
         self._watcher.call_back()

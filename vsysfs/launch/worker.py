@@ -37,6 +37,7 @@ from vsysfs.daemon.kept_files import KeptFiles
 from vsysfs.daemon.machine import Machine
 from vsysfs.daemon.migration import Migration
 from vsysfs.daemon.mounter_link import Mounter
+from vsysfs.daemon.nested import watch_nested_namespaces
 from vsysfs.daemon.new_kinds import with_new_kinds
 from vsysfs.daemon.policies import Policies
 from vsysfs.daemon.problems import DAEMON, RETRY_SECONDS, Effect, Problem, Problems, fault
@@ -223,6 +224,7 @@ class Worker:
         for record in self._records:
             self._upkeep.track(record)
         self._run_part("the watch over the containers", self._upkeep.watch)
+        self._run_part("the watch over nested containers", partial(watch_nested_namespaces, self._upkeep))
         if self._settings.takes_containers or not self._go.first:  # or the one view has just been mounted
             await self._upkeep.catch_up(_CATCH_UP_SECONDS)
 

@@ -49,15 +49,11 @@ def observe(target: Target, plan: Plan, site: Site, view_device: int, *, inner: 
             other_network = base.device != (plan["sysfs_device"] or os.stat("/sys").st_dev)
     plan = _with_own_interfaces(plan) if other_network else plan
 
+    dead = {m.id for m in table.mounts if m.device != view_device and view_of(m) == folder}
+
     def is_dead(place: str) -> bool:
-        """A lookup that passes through a dead cover might wait for ever."""
-        chain = table.chain(place)
-        passed = [
-            mount
-            for mount, above in zip(chain, [*chain[1:], None], strict=True)
-            if not above or above.point != mount.point
-        ]
-        return any(view_of(mount) == folder and mount.device != view_device for mount in passed)
+        """Return whether a lookup passes through a dead cover, where it might wait for ever."""
+        return bool(dead) and any(mount.id in dead for mount in table.passed(place))
 
     paths = _paths_of_interest(table, plan, site)
     shown = {}
@@ -272,11 +268,11 @@ class _Decider:
             )
 
     def lays(self) -> Iterator[Step]:
-        changed: list[str] = []
+        changed: tuple[str, ...] = ()  # all that is below these is seen to
         for path, place in self._places.items():
             top = self._table.top(place)
-            if top and not within(path, *changed) and (step := self._change(path, place, top)):
-                changed.append(path)
+            if top and not path.startswith(changed) and (step := self._change(path, place, top)):
+                changed += (f"{path}/",)
                 yield step
 
     def _change(self, path: str, place: str, top: Mount) -> Step | None:
@@ -294,7 +290,7 @@ class _Decider:
             return self._cover(path, top, stale=True) if dead else None
         is_other_folder = found.shown[path] != found.real.get(path)
         is_bypass = top.point == place and self._table.is_bypass(top)
-        if is_bypass and is_other_folder and path in self._plan["bypasses"] and not self._inner:
+        if is_bypass and is_other_folder and path in self._plan["bypasses"]:
             return Unmount(place)  # its device has left, and nothing can be mounted on a deleted folder
         if self._wants_cover(path) or (is_other_folder and path in self._plan["served"]):
             return self._cover(path, top, stale=False)

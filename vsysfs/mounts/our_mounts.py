@@ -7,6 +7,7 @@
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable
 from functools import cached_property
 from posixpath import basename, dirname
@@ -22,7 +23,7 @@ SPARES_SOURCE = "vsysfs:spares"
 
 def within(path: str, *folders: str) -> bool:
     """Return whether a path is one of these folders or lies below one."""
-    return any(path == folder or path.startswith(f"{folder}/") for folder in folders)
+    return path in folders or path.startswith(tuple([f"{folder}/" for folder in folders]))
 
 
 def view_of(mount: Mount) -> str | None:
@@ -49,6 +50,10 @@ def is_our_tmpfs(mount: Mount, folder: str) -> bool:
 
 def has_lost_its_folder(mount: Mount) -> bool:
     return mount.root.endswith(_DELETED)
+
+
+def _sort_key(mount: Mount) -> str:
+    return f"{mount.point}/"
 
 
 def _root(mount: Mount) -> str:
@@ -85,7 +90,7 @@ class Table:
         self.by_id = {mount.id: mount for mount in self.mounts}
         self._on = {(self._parent_id(mount), mount.point): mount for mount in self.mounts}
         self._at: dict[str, list[Mount]] = {}
-        for mount in sorted(self.mounts, key=lambda mount: mount.point):
+        for mount in self.mounts:
             self._at.setdefault(mount.point, []).append(mount)
         # A lookup starts in the root, and so passes no mount that was stacked on that later.
         self._chains = {"/": [self._on[None, "/"]] if (None, "/") in self._on else []}
@@ -99,11 +104,15 @@ class Table:
     def chain(self, path: str) -> list[Mount]:
         """Return the mounts that lie beneath a path. The last one is the one that it shows a part of."""
         if path not in self._chains:
-            chain = list(self.chain(dirname(path)))
+            chain = list(self.chain(path.rpartition("/")[0] or "/"))
             while mount := self._on.get((chain[-1].id if chain else None, path)):
                 chain.append(mount)
             self._chains[path] = chain
         return self._chains[path]
+
+    def passed(self, path: str) -> list[Mount]:
+        """Return the mounts that a lookup of a path enters: of those stacked on one point, just the last."""
+        return list({mount.point: mount for mount in self.chain(path)}.values())
 
     def top(self, path: str) -> Mount | None:
         """Return the mount that a path shows a part of."""
@@ -118,9 +127,13 @@ class Table:
 
     def reachable(self, folder: str) -> list[Mount]:
         """Return the mounts at and below a folder that a path leads to, outer ones first."""
-        start = f"{folder}/"
-        tops = ((point, self.top(point)) for point in self._at if f"{point}/".startswith(start))
-        return [top for point, top in tops if top and top.point == point]
+        # They are next to each other in the sorted list, and "0" is the character after "/".
+        first, end = (bisect_left(self._reachable, folder + c, key=_sort_key) for c in "/0")
+        return self._reachable[first:end]
+
+    @cached_property
+    def _reachable(self) -> list[Mount]:
+        return sorted(filter(self.is_reachable, self.mounts), key=_sort_key)
 
     def descendants(self, mount: Mount) -> list[Mount]:
         """Return the mounts on a mount, and those on them, parents first."""

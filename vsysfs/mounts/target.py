@@ -126,7 +126,8 @@ class Target:
     # Looking
 
     def read_table(self) -> Table:
-        self.table = Table(read_mounts("mountinfo", self._proc))
+        if (mounts := read_mounts("mountinfo", self._proc)) != self.table.mounts:
+            self.table = Table(mounts)
         return self.table
 
     def open(self, path: str) -> int:
