@@ -189,27 +189,27 @@ def test_a_single_view_outlives_a_worker_that_dies_after_its_package_is_replaced
 
 
 def test_a_container_keeps_the_devices_of_a_kind_that_is_new(sandbox, installed, sources, tmp_path_factory):
-    def without_gaudi(package):
+    def without_amd(package):
         kinds = package / "host/kinds/__init__.py"
-        kinds.write_text(kinds.read_text().replace("    Gaudis(),\n", ""))
+        kinds.write_text(kinds.read_text().replace("    AmdGpus(),\n", ""))
 
     host = sandbox.folder / "host"
-    build(d.Description((d.Root(0, (d.Gpu(), d.Gaudi(), d.Gaudi())),), cores=1, gids=4, pkeys=2), host)
+    build(d.Description((d.Root(0, (d.Gpu(), d.AmdGpu(), d.AmdGpu())),), cores=1, gids=4, pkeys=2), host)
     host.chmod(0o755)
     with loaded_host(str(host)) as loaded:
         sandbox.make_nodes(inventory := scan(loaded))
-    other, own = (gpu.address for gpu in inventory.gpus[1:])
-    installed.install(edited_source(tmp_path_factory, without_gaudi))
+    own, other = inventory.gpus[1:]
+    installed.install(edited_source(tmp_path_factory, without_amd))
     daemon = Daemon(sandbox, host=host, program=installed.vsysfs)
     with Runtime(sandbox, hooks=installed.hooks(sandbox.folder / "wired")) as runc:
-        container = runc.start(devices=["/dev/accel/accel1"])
+        container = runc.start(devices=[node := f"/dev/{own.nodes[0].path}"])
 
         def found():
-            return container.ls("/sys/bus/pci/devices") & {other, own}
+            return container.ls("/sys/bus/pci/devices") & {other.address, own.address}
 
-        assert found() == {other, own}
+        assert found() == {other.address, own.address}
         installed.install(sources["today"])
         daemon.cli("restart")
-        wait_for(lambda: found() == {own}, found)
-        container.sh("test -c /dev/accel/accel1")
+        wait_for(lambda: found() == {own.address}, found)
+        container.sh(f"test -c {node}")
     assert daemon.stop() == 0 and "Traceback" not in daemon.log

@@ -111,7 +111,8 @@ class Uncover(NamedTuple):
                     return
                 for point, clone in clones.items():
                     if (real := target.find(point)) is not None and not _is_same(real, clone):
-                        linux.move_mount(clone, real)
+                        with suppress(FileNotFoundError):  # it shows a deleted folder, such as a cgroup
+                            linux.move_mount(clone, real)
                 self._mask(target, target.open(self.place), self.masks)
                 whole = linux.clone_tree(target.open(self.place), recursive=True)
             target.put(whole, self.place)

@@ -22,7 +22,7 @@ class Place(NamedTuple):
     #: Where the process finds the root that it will have. A hook runs before its container has changed root.
     rootfs: str = "/"
     #: The job made this namespace from its own, as enroot and Apptainer do. It has copies of the covers,
-    #: which may be locked and lie anywhere. Its /dev and /proc are left alone.
+    #: which may be locked and lie anywhere. Its /proc is left alone, and its /dev only follows the host.
     inner: bool = False
 
 

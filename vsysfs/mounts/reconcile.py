@@ -47,15 +47,13 @@ def observe(target: Target, goal: Plan | Detach, *, inner: bool) -> Found:
     in_sys = [covers.observe(target, goal, site, view_device, inner=inner) for site in sites]
     # The table is read again, because a lookup makes the kernel drop the mounts on a folder that is gone.
     found = Found(target.read_table().mounts, inner, in_sys, view_device)
+    if goal["rdma_nodes"] is not None:
+        in_host_dev = None if goal["own_dev"] else host_dev.observe(target)
+        in_dev = dev.observe(target) if in_host_dev or not inner else None
+        found = found._replace(in_dev=in_dev, in_host_dev=in_host_dev)
     if inner:
         return found
-    changes_dev = goal["rdma_nodes"] is not None
-    return found._replace(
-        in_dev=dev.observe(target) if changes_dev else None,
-        in_host_dev=host_dev.observe(target) if changes_dev and not goal["own_dev"] else None,
-        in_proc=proc.observe(target, goal),
-        nvidia_params=nvidia.observe(goal),
-    )
+    return found._replace(in_proc=proc.observe(target, goal), nvidia_params=nvidia.observe(goal))
 
 
 def steps(found: Found, goal: Plan | Detach) -> list[Step]:
@@ -79,6 +77,9 @@ def steps(found: Found, goal: Plan | Detach) -> list[Step]:
 
 def _dev_steps(table: Table, found: Found, in_dev: dev.DevFound, plan: Plan) -> Iterator[Step]:
     names, host, params = in_dev.names[in_dev.path], found.in_host_dev, found.nvidia_params
+    if found.inner:  # which devices it has was settled in the namespace that it was made from
+        yield from host_dev.steps(table, in_dev, host, plan) if host else ()
+        return
     additions = list(nvidia.missing_nodes(params, [*names, *host.host], plan)) if params and host else []
     for step in dev.steps(table, in_dev, plan, adds_to_dev=bool(additions)):
         yield step
