@@ -171,7 +171,7 @@ def _add_hooks(setup: Setup, path: str) -> None:
 
 def _remove_hooks(setup: Setup, path: str) -> None:
     spec = read_json(setup.files, path)
-    # The first release also added `poststop`.
+    # A stored spec may have our hook at `poststop` too.
     stages = [stage for stage in (STAGE, "poststop") if _hooks_of(spec, stage, ours=True)]
     if not stages:
         return

@@ -1,6 +1,6 @@
 """installed.json: what `install` has done, so that it can be undone to the byte.
 
-Fields of later releases are kept. The first release refuses them, so put anything new in a file beside it.
+Fields that this release does not know are kept.
 """
 
 from typing import Literal

@@ -1,7 +1,7 @@
 """The devices that stay with `mount` and `run` when a view does not choose their kind.
 
-The first release passed Slingshot's adapters and Gaudis through, so the policies of their sites have no key
-for them. If the default hid them, as it does other devices outside a container, those sites' jobs would fail.
+Stored policies of sites with Slingshot's adapters or Gaudis may have no key for those. If the default hid
+them, as it does other devices outside a container, those sites' jobs would fail.
 """
 
 from vsysfs.host.inventory import Inventory
