@@ -18,6 +18,11 @@ NEAREST = "views: [{name: job, match: {}, rdma: nearest}]"
 HOME = f"/run/user/{UID}"
 GROUP = "project"  # a further group of the user
 PLUGSTACK = "/etc/slurm/plugstack.conf"
+#: Prints the adapters, and the GPUs that the device cgroup allows. No driver is behind a simulated node.
+DEVICES = (
+    "echo $(ls /sys/class/infiniband 2>/dev/null) "
+    "$(for n in /dev/nvidia[0-9]; do cat $n 2>&1 | grep -q 'No such device' && echo $n; done)"
+)
 
 
 class Site:

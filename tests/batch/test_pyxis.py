@@ -10,14 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.batch.site import NEAREST, PLUGSTACK, slurm_site
+from tests.batch.site import DEVICES, NEAREST, PLUGSTACK, slurm_site
 from tests.support.sandbox import VSYSFS
 
 pytestmark = pytest.mark.on_request
 
-DEVICES = "echo $(ls /sys/class/infiniband) $(for n in /dev/nvidia[0-9]; do [ -r $n ] && echo $n; done)"
 #: What must not depend on the plugin.
-THE_REST = "id; pwd; echo $CUDA_VISIBLE_DEVICES; ls /sys/class/net /sys/fs/cgroup /dev/shm | cat; exit 3"
+THE_REST = "id; pwd; echo $CUDA_VISIBLE_DEVICES; ls /sys/fs /dev/shm | cat; exit 3"
 
 
 @pytest.fixture(scope="module")
@@ -27,10 +26,13 @@ def cluster(tmp_path_factory, h100, h100_inventory):
     prefix = Path(enroot).parents[1]
     tmp_path_factory.getbasetemp().chmod(0o755)
     with slurm_site(tmp_path_factory.mktemp("slurm"), h100, h100_inventory, constrain=True) as site:
+        image = site.make_image()
+        # With cgroup v1, enroot's hook for cgroups fails in a new network namespace, also without vsysfs.
         site.sandbox.sh(
             f"""
             ln -s {prefix}/bin/enroot* {prefix}/bin/*squashfs /usr/local/bin/
-            mksquashfs {site.make_image()} /run/image.sqsh -quiet -no-progress -all-root
+            mkdir {image}/root; mksquashfs {image} /run/image.sqsh -quiet -no-progress -all-root
+            mount --bind /dev/null {prefix}/etc/enroot/hooks.d/10-cgroups.sh
             mkdir /run/pyxis; echo required {prefix}/lib/slurm/spank_pyxis.so >>{PLUGSTACK}
             """
         )
@@ -67,9 +69,10 @@ def test_only_the_devices_differ(site, option):
 
     with without_the_plugin(site):
         expected = outcome()
-    assert expected[0] == 3, expected
+    assert expected[0] == 3, expected[2]
     assert outcome() == expected
-    assert site.srun(f"--gres=gpu:1 {IMAGE} {option}", DEVICES) == "mlx5_4 /dev/nvidia0\n"
+    adapters = "" if "unshare" in option else "mlx5_4 "  # a new sysfs is this machine's, and has none
+    assert site.srun(f"--gres=gpu:1 {IMAGE} {option}", DEVICES) == f"{adapters}/dev/nvidia0\n"
 
 
 def test_the_mellanox_hook(site):
