@@ -27,7 +27,7 @@ def test_jobs_see_the_gpus_that_flux_gave_them(sandbox, h100, h100_inventory):
         flux submit --quiet --wait-event=start --gpus-per-task=2 sleep 600
         flux run -o cpu-affinity=off --gpus-per-task=2 vsysfs run policies/flux.yaml -- sh -c '{REPORT}'
         flux run -o cpu-affinity=off vsysfs run policies/flux.yaml -- sh -c '{REPORT}'
-        flux alloc --quiet --nslots=1 --cores-per-slot=2 --gpus-per-slot=2 examples/flux/job.sh sh -c '{REPORT}'
+        flux alloc --quiet -n1 --cores-per-slot=2 --gpus-per-slot=2 examples/flux/job.sh sh -c '{REPORT}'
     """
     result = sandbox.run(
         [flux, "start", "--config-path=/run/flux.json", "sh", "-ec", script],

@@ -1,6 +1,7 @@
 """Jobs with no change to their scripts, under real Slurm with the plugin and `ConstrainDevices`."""
 
 import contextlib
+import json
 import os
 import signal
 from collections import Counter
@@ -8,7 +9,7 @@ from collections import Counter
 import pytest
 
 from tests.batch.mpi import ONLY_SHARED_MEMORY, build_ring, check_ring
-from tests.batch.site import GROUP, NEAREST, PLUGSTACK, slurm_site
+from tests.batch.site import DEVICES, GROUP, NEAREST, PLUGSTACK, slurm_site
 from tests.batch.slurm import ON_ONE_RELEASE, RELEASES
 from tests.engines.machine import lab_program
 from tests.support.cri_views import LOOK, Seen, view_of
@@ -86,6 +87,40 @@ def test_two_jobs_at_once_and_their_status(site):
             in site.daemon.cli("explain", "--container", f"{job}.0", "/sys/class/infiniband/mlx5_4").stdout
         )
     wait_for(lambda: not site.daemon.views(), "the views to go")
+
+
+@ON_ONE_RELEASE
+def test_a_user_is_told_of_their_own_step_alone_and_root_of_a_job(site):
+    with site.shell("--gres=gpu:1") as other, site.shell("--gres=gpu:1") as own:
+        others_job, job = (step("echo $SLURM_JOB_ID").strip() for step in (other, own))
+        own(f"export SLURM_JOB_ID={others_job}")
+        [view] = json.loads(own("vsysfs status --json"))["views"]
+        assert (view["id"], view["adapters"]) == (f"{job}.0", ["mlx5_0"])
+        explained = json.loads(own("unshare --map-root-user --mount vsysfs explain mlx5_4 --json"))
+        assert "not among the nearest" in explained["reason"]
+
+        outside = site.run("vsysfs", "status", env={"SLURM_JOB_ID": job}, check=False)
+        assert (outside.returncode, outside.stdout) == (1, "")
+        assert "in no Slurm step" in outside.stderr
+
+        [view] = json.loads(site.daemon.cli("status", "--job", job, "--json").stdout)["views"]
+        assert view["id"] == f"{job}.0"
+        assert "mlx5_4: hidden" in site.daemon.cli("explain", "mlx5_4", "--container", job).stdout
+    wait_for(lambda: not site.daemon.views(), "the views to go")
+    assert "the daemon's log" in site.daemon.cli("status", "--job", job, check=False).stderr
+    logged = next(line for line in site.daemon.log.splitlines() if f"Slurm job {job}," in line)
+    assert "mlx5_4" in logged and "not among the nearest" in logged
+
+
+@ON_ONE_RELEASE
+def test_the_socket_for_jobs_takes_no_other_request(site):
+    ask = (
+        "import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect('\\0vsysfs-jobs');"
+        "s.sendall(sys.argv[1].encode()); s.shutdown(socket.SHUT_WR); print(s.recv(999).decode())"
+    )
+    for request in ('{"op": "detach", "names": []}', '{"op": "explain", "path": 1}', "[" * 5000, ""):
+        assert "error" in json.loads(site.run("srun", "python3", "-Sc", ask, request).stdout)
+    assert "Traceback" not in site.daemon.log
 
 
 def test_tasks_with_a_gpu_each_share_one_view(site):
@@ -318,7 +353,7 @@ def test_jobs_with_mig_slices_get_the_gpu_of_those(tmp_path, tmp_path_factory):
 
 
 @contextlib.contextmanager
-def other_plugin(site, call, body, *, first):
+def other_plugin(site, call, body, *, first, more=""):
     """Adds a plugin that runs some C in one of Slurm's calls, before or after ours."""
     major, minor, _ = site.run("sinfo", "--version").stdout.split()[1].split(".")
     source = f"""
@@ -328,6 +363,7 @@ def other_plugin(site, call, body, *, first):
         const char plugin_name[] = "other", plugin_type[] = "spank";
         const unsigned plugin_version = {int(major)} << 16 | {int(minor)} << 8;
         int slurm_spank_{call}(void) {{ {body}; return 0; }}
+        {more}
     """
     site.sandbox.run(["cc", "-shared", "-fPIC", "-o", "/run/other.so", "-x", "c", "-"], input=source)
     plugstack, other = site.sandbox.path(PLUGSTACK), "required /run/other.so\n"
@@ -353,6 +389,15 @@ def test_a_plugin_that_takes_the_tasks_elsewhere_is_named_and_stops_no_job(site,
         assert "list vsysfs before pyxis" in site.run("srun", "--gres=gpu:1", "true").stderr
     with other_plugin(site, call, f"unshare({flags})", first=right_order):
         assert site.seen("--gres=gpu:1") == with_nearest(0)
+
+
+def test_a_step_with_pyxiss_option_for_a_named_container_has_the_devices_of_its_job(site):
+    option = """struct { char *name, *argument, *usage; int has_argument, value; void *callback; }
+                spank_options[2] = {{"container-name", "NAME", "", 1}};"""
+    with other_plugin(site, "init", "", first=False, more=option), site.job("--gres=gpu:2") as job:
+        step = f"{job} --gres=gpu:1 --export=PATH"
+        assert site.srun(step, DEVICES) == "mlx5_4 /dev/nvidia0\n"
+        assert site.srun(f"{step} --container-name=a", DEVICES) == "mlx5_0 mlx5_4 /dev/nvidia0\n"
 
 
 @ON_ONE_RELEASE

@@ -1,15 +1,15 @@
 """The daemon's side of a Slurm step, where it reads what a job's user can set."""
 
-from vsysfs.frontends.slurm import _read_reports
 from vsysfs.frontends.slurm_controller import Controller, Installation
+from vsysfs.frontends.slurm_reports import read_reports, whole_step
 
 
 def test_only_a_task_names_the_node_of_which_slurm_is_asked(tmp_path):
     reports = tmp_path / "reports"
     reports.write_text("task -1\0variable SLURMD_NODENAME=login\0task 0\0variable SLURMD_NODENAME=gpu1\0")
     with reports.open() as file:
-        assert _read_reports(file.fileno(), 0)[0].env == {}
-        assert _read_reports(file.fileno(), 1)[0].env == {"SLURMD_NODENAME": "gpu1"}
+        assert whole_step(*read_reports(file.fileno(), 0)).env == {}
+        assert whole_step(*read_reports(file.fileno(), 1)).env == {"SLURMD_NODENAME": "gpu1"}
 
 
 def test_what_is_read_of_squeue_and_of_gres_conf(tmp_path):

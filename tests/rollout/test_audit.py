@@ -128,6 +128,20 @@ def test_run_gives_no_view(sandbox, h100):
     assert "would get GPU2 mlx5_2" in result.stderr
 
 
+@on(RUNC)
+def test_a_variable_that_names_only_hidden_adapters_is_reported(sandbox, engine, devices, h100):
+    text, env = "views: [{name: a, match: {}, gpus: [2], rdma: [mlx5_2]}]", {"NCCL_IB_HCA": "mlx5_7"}
+    warning = "NCCL_IB_HCA='mlx5_7' selects only adapters that the view lacks"
+    daemon = Daemon(sandbox, host=h100, policy=text)
+    engine.start(devices=devices.nodes([2], ["mlx5_2", "mlx5_7"]), env=env)
+    assert warning in daemon.log and warning in daemon.cli("status").stdout
+
+    run = [VSYSFS, "run", daemon.policy_file, "--host", h100, "--", "true"]
+    assert sandbox.run(run, env=env).stderr.count("NCCL_IB_HCA") == 1
+    daemon.policy_file.write_text(f"{text}\naudit: true")
+    assert "it would break: NCCL_IB_HCA" in " ".join(sandbox.run(run, env=env).stderr.split())
+
+
 def test_install_warns_that_a_dead_daemon_would_stop_containers(sandbox):
     policy = sandbox.folder / "policy.yaml"
     policy.write_text(AUDIT)

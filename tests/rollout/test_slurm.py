@@ -5,6 +5,7 @@ import pytest
 from tests.batch.site import NEAREST, slurm_site
 from tests.rollout import looks
 from tests.rollout.looks import live_policy, status_of
+from tests.rollout.test_audit import SCRAPE
 from tests.support.daemon import Daemon
 
 LOOK = f"({looks.LOOK}) | cat"  # a step writes to a terminal, where `ls` would make columns
@@ -41,6 +42,20 @@ def test_audit(site):
 
     site.daemon.reload("views: [{name: typo, match: {}, rdma: [mlx5_99]}]\naudit: true")
     assert site.srun("", "echo started") == "started\n"
+
+
+def test_audit_tells_a_job_that_would_break_from_one_that_would_be_narrowed(site):
+    site.daemon.stop()
+    policy = "views: [{name: job, match: {}, rdma: {nearest: 1, exclude: [mlx5_7]}}]\naudit: true"
+    site.daemon = Daemon(site.sandbox, "--metrics", "9479", host=site.host, policy=policy)
+    with site.shell("--gres=gpu:1"), site.shell("--gres=gpu:1", env={"NCCL_IB_HCA": "mlx5_7"}):
+        narrowed, broken = status_of(site.daemon)["audited"]
+        assert narrowed["lost"] and not narrowed["harm"] and "falls back to TCP" in broken["harm"]
+        assert site.daemon.cli("status").stdout.count("would break") == 1
+    [warning] = [line for line in site.daemon.log.splitlines() if "would break" in line]
+    assert broken["name"] in warning
+    metrics = site.sandbox.run(["python3", "-c", SCRAPE]).stdout.splitlines()
+    assert {f'vsysfs_audited_total{{would="{would}"}} 1.0' for would in ("lose", "break")} <= set(metrics)
 
 
 def test_detach_gives_no_gpu_that_would_change_the_meaning_of_a_variable(site):

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Protocol
 
 from vsysfs.base.channel import Channel, Message, checked, close_all
 from vsysfs.base.errors import Failure, describe
@@ -80,14 +81,26 @@ def not_taken(request: Message) -> Failure:
     return Failure(f"this daemon does not take the request {str(request.get('op'))[:40]!r}")
 
 
+class _Socket(Protocol):
+    """Python's or trio's."""
+
+    def getsockopt(self, level: int, option: int, size: int, /) -> bytes: ...
+
+
+def peer_of(sock: _Socket) -> tuple[int, int]:
+    """Return the pid and the uid of the process at the other end."""
+    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
+
+
 def check_peer(sock: socket.socket) -> int:
     """Return the peer's pid, or refuse it. Root in a container is root too, so its pid namespace counts."""
-    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    pid, uid = peer_of(sock)
     if uid not in (0, os.geteuid()):
         raise Failure(f"refused: user {uid} is neither root nor the daemon's user")
     if _pid_depth(pid) != _pid_depth("self"):
         raise Failure("refused: the caller is not in the daemon's pid namespace")
-    return int(pid)
+    return pid
 
 
 def _pid_depth(pid: int | str) -> int:

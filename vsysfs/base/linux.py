@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 AT_FDCWD = -100
+CLONE_FS = 0x200
 CLONE_NEWNS = 0x20000
 CLONE_NEWUSER = 0x10000000
 CLONE_NEWNET = 0x40000000
@@ -22,6 +23,8 @@ _SYS_OPENAT2, _SYS_MOUNT_SETATTR = 437, 442
 _MFD_CLOEXEC = _FSOPEN_CLOEXEC = _FSMOUNT_CLOEXEC = _OPEN_TREE_CLONE = 1
 _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 1, 6
 _MOVE_MOUNT_F_EMPTY_PATH, _MOVE_MOUNT_T_EMPTY_PATH, _MOVE_MOUNT_BENEATH = 0x4, 0x40, 0x200
+#: IN_CLOSE_WRITE, IN_MOVED_TO, IN_CREATE, IN_ONLYDIR and IN_ONESHOT.
+_NEW_ENTRY_ONCE = 0x8 | 0x80 | 0x100 | 0x1000000 | 0x80000000
 _PR_SET_THP_DISABLE = 41
 _PIVOT_ROOT = {"x86_64": 155, "aarch64": 41, "riscv64": 41, "ppc64le": 203, "s390x": 217}
 _POWER = os.uname().machine.startswith("ppc")
@@ -127,6 +130,15 @@ def raise_open_file_limit() -> None:
 def signalfd(signals: set[int]) -> int:
     mask = struct.pack("Q", sum(1 << (number - 1) for number in signals)).ljust(128, b"\0")
     return _check(_libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK), "signalfd")
+
+
+def inotify() -> int:
+    return _check(_libc.inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK), "inotify_init1")
+
+
+def await_new_entry(inotify: int, folder: str) -> None:
+    """Have an `inotify` descriptor become readable, once, when a folder gains a file or one is written."""
+    _check(_libc.inotify_add_watch(inotify, os.fsencode(folder), ctypes.c_uint32(_NEW_ENTRY_ONCE)), folder)
 
 
 def memfd_create(name: str) -> int:

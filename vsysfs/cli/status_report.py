@@ -12,11 +12,13 @@ def status_lines(report: Mapping[str, Any]) -> Iterator[str]:
     yield f"vsysfs {report['daemon_version']}, policy: {report['policy'] or 'none'}{mode}"
     for view in report["views"]:
         yield from _devices(view, "", "loses")
+        yield from [f"  {'warning':<14}{view['harm']}"] if view.get("harm") else []
     for container in report["audited"]:
         if container["refusal"]:
             yield f"{_title(container)}: audit: would be refused: {container['refusal']}"
         else:
             yield from _devices(container, ": audit: would get", "would lose")
+            yield from [f"  {'would break':<14}{container['harm']}"] if container.get("harm") else []
     for container in report["skipped"]:
         yield f"{_title(container)}: skipped: {container['reason']}"
     for container in report["detached"]:

@@ -15,7 +15,7 @@ from vsysfs.base.progress import lack_of_descriptors
 from vsysfs.daemon.decider import Decider, Refused, in_thread
 from vsysfs.daemon.follower import Follower
 from vsysfs.daemon.problems import DAEMON, Problems
-from vsysfs.daemon.record import Announcement, Origin, Record, SavedView
+from vsysfs.daemon.record import Announcement, Origin, Record, SavedView, SlurmStep
 from vsysfs.daemon.records import Records
 from vsysfs.daemon.status import describe_view
 from vsysfs.daemon.upkeep import Upkeep
@@ -41,6 +41,7 @@ class Request:
     knows_pod: bool = False
     #: If the worker dies, the front end asks again, and the job waits meanwhile.
     asks_again: bool = True
+    step: SlurmStep | None = None
 
     @cached_property
     def process(self) -> ProcessId:
@@ -136,7 +137,9 @@ class Admission:
         record = known or Record(self.records.new_key(), container.id, "announced")
         announced = record.announced or (Announcement() if request.knows_pod else None)
         name = container.name if request.knows_pod else record.name or container.name
-        return replace(record, process=request.process, name=name, announced=announced, **changes)
+        return replace(
+            record, process=request.process, name=name, announced=announced, step=request.step, **changes
+        )
 
     async def _attach(self, request: Request, decision: Assignment) -> Record | None:
         container = request.container
@@ -166,6 +169,12 @@ class Admission:
             for doubt in filter(None, (container.doubt, decision.doubt)):
                 log.warning("container %s: %s", container.title, doubt)
         return self.records.get(record.key)
+
+    async def reassign(self, record: Record, assignment: Assignment) -> None:
+        """Give a running container's view other devices."""
+        assert record.view
+        self.upkeep.track(replace(record, view=replace(record.view, assignment=assignment)))
+        await self._follower.renew(record.key)
 
     async def _new_view(self, request: Request, decision: Assignment) -> SavedView:
         keepers_lack = self.problems.get(DAEMON, KEEPERS_DESCRIPTORS)
@@ -218,12 +227,14 @@ class Admission:
             if not isinstance(decision, Assignment):
                 return self._skip(request, decision.reason)
             would_get, summary = decision, summarize(decision, self.decider.machine.inventory)
-            would, text = "lose" if decision.lost else "keep", f"would get {as_text(summary, 'would lose')}"
+            would = "break" if decision.harm else "lose" if decision.lost else "keep"
+            text = f"would break: {decision.harm}; " if decision.harm else ""
+            text += f"would get {as_text(summary, 'would lose')}"
         if not (
             (known := self._record_of(request)) and known.outcome == "audited"
         ):  # a hook and NRI both ask
             self.records.counts.update(["audited", f"would {would}"])
-        level = logging.INFO if would == "keep" else logging.WARNING
+        level = logging.INFO if would in ("keep", "lose") else logging.WARNING
         log.log(level, "container %s: audit: %s", request.container.title, text)
         return self._enter(request, outcome="audited", reason=refusal, would_get=would_get)
 

@@ -14,7 +14,7 @@ def audit_metrics(status: WorkerStatus) -> Iterator[Metric]:
     audited = CounterMetricFamily(
         "vsysfs_audited", "Containers, by what the policy would do", labels=["would"]
     )
-    for would in ("keep", "lose", "refuse"):
+    for would in ("keep", "lose", "break", "refuse"):
         audited.add_metric([would], status.records.counts[f"would {would}"])
     yield audited
     devices = GaugeMetricFamily(
@@ -22,7 +22,7 @@ def audit_metrics(status: WorkerStatus) -> Iterator[Metric]:
         "A device that a running container would get, or was granted and would lose",
         labels=["id", "name", "device", "would"],
     )
-    for container in status.unattached()["audited"]:
+    for container in status.containers(status.records)["audited"]:
         if not container["refusal"]:
             lost = [loss["device"] for loss in container["lost"]]
             who = [printable(container["id"]), printable(container["name"])]

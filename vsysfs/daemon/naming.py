@@ -16,14 +16,28 @@ class Named(Protocol):
 _T = TypeVar("_T", bound=Named)
 
 
+def step_names(job: int | str, step: str) -> tuple[str, str]:
+    """Return the id and the name of a Slurm step."""
+    return f"{job}.{step}", f"Slurm job {job}, step {step}"
+
+
+def job_of(container: Named) -> str | None:
+    """Return the id of a Slurm step's job, or None for any other container."""
+    job, _, step = container.id.partition(".")
+    return job if container.name == step_names(job, step)[1] else None
+
+
 def find_named(text: str, containers: Iterable[_T]) -> _T:
     """Return the one with this id or name, or else with this start of an id or this part of a pod's name.
 
-    A pod's container is `namespace/pod/container`, and any run of those names will do. Raises BadInput.
+    A pod's container is `namespace/pod/container`, and any run of those names will do. A Slurm job's id
+    stands for its steps, and never for another job's. Raises BadInput.
     """
     everyone = list(containers)
     found = [c for c in everyone if text and text in (c.id, c.name)]
-    found = found or [c for c in everyone if text and (c.id.startswith(text) or f"/{text}/" in f"/{c.name}/")]
+    found = found or [c for c in everyone if job_of(c) == text]
+    others = (c for c in everyone if text and not job_of(c))
+    found = found or [c for c in others if c.id.startswith(text) or f"/{text}/" in f"/{c.name}/"]
     if len(found) != 1:
         raise BadInput(f"{len(found) or 'no'} containers match {text!r}; see `vsysfs status`")
     return found[0]

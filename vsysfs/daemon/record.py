@@ -46,6 +46,16 @@ class Announcement:
 
 
 @dataclass(frozen=True)
+class SlurmStep:
+    """What it takes to tell which other Slurm steps may come into a step's mount namespace."""
+
+    uid: int
+    began: int  # in nanoseconds, on the monotonic clock
+    runtime_dir: str = ""  # its XDG_RUNTIME_DIR, where rootless Podman keeps its files
+    container: str = ""  # the name under which pyxis lets other steps join its container
+
+
+@dataclass(frozen=True)
 class SavedView:
     """What it takes to serve a view and to mount it. A new field needs a default that suits a running one."""
 
@@ -87,6 +97,7 @@ class Record:
     announced: Announcement | None = None
     would_get: Assignment | None = None
     view: SavedView | None = None
+    step: SlurmStep | None = None
 
     @property
     def slot(self) -> int:

@@ -1,5 +1,6 @@
 """What the worker tells `vsysfs status` and the metrics, from its records and its problems."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,11 +37,10 @@ class WorkerStatus:
         problems = self.problems.current()
         effects = {problem.effect for problem in problems}
         return {
-            "views": [describe_view(r, self._machine.inventory) for r in self.records if r.has_view],
             "problems": [problem.text for problem in problems],
             "ready": Effect.NOT_READY not in effects,
             "degraded": Effect.DEGRADED in effects,
-            **self.unattached(),
+            **self.containers(self.records),
             **self.about(),
         }
 
@@ -53,13 +53,14 @@ class WorkerStatus:
             "audit": bool(policy and policy.audit),
         }
 
-    def unattached(self) -> dict[str, list[dict[str, Any]]]:
-        """Return the running containers that have no view, by their outcome."""
+    def containers(self, records: Iterable[Record]) -> dict[str, list[dict[str, Any]]]:
+        """Return the views among these containers, and the running ones that have none by their outcome."""
+        views = [describe_view(record, self._machine.inventory) for record in records if record.has_view]
         found: dict[str, list[dict[str, Any]]] = {"skipped": [], "audited": [], "detached": []}
-        for record in (record for record in self.records if record.process and record.outcome in found):
+        for record in (record for record in records if record.process and record.outcome in found):
             facts: dict[str, Any] = {"reason": record.reason}
             if record.outcome == "audited":
                 summary = summarize(record.would_get or Assignment(), self._machine.inventory)
                 facts = summary | {"refusal": record.reason or None}
             found[record.outcome].append(_who(record) | facts)
-        return found
+        return {"views": views, **found}

@@ -68,7 +68,7 @@ class _Search:
             if table not in self._tables:
                 self._tables[table] = self._views_of(pid)
             if keys := self._tables[table]:
-                user = User(ProcessId.of(int(pid)), namespace, _is_pause(pid))
+                user = User(ProcessId.of(int(pid)), namespace, is_pause(pid))
                 for key in keys:
                     self.found.setdefault(key, []).append(user)
         except OSError as error:
@@ -84,8 +84,8 @@ class _Search:
         return {key for key in view_folders(read_mounts(path)) if any(t in key.encode() for t in self._texts)}
 
 
-def _is_pause(pid: str) -> bool:
-    """The command line comes last, because only reading that waits for the process."""
+def is_pause(pid: str) -> bool:
+    """Return whether this is Podman's pause process. Reading its command line can wait, so it is last."""
     name = Path(f"/proc/{pid}/comm").read_bytes()
     return name in _PAUSES and (
         not _PAUSES[name] or _PAUSES[name] == Path(f"/proc/{pid}/cmdline").read_bytes()

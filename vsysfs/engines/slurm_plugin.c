@@ -41,6 +41,9 @@ int spank_get_item(spank_t, int item, ...);
 int spank_getenv(spank_t, const char *name, char *value, int size);
 int spank_setenv(spank_t, const char *name, const char *value, int overwrite);
 void slurm_error(const char *format, ...);
+/* Returns the value of any plugin's option. It is Slurm's own and not in that header, so it may go away. The
+ * variable in which srun also passes an option would not do, because --export drops it. */
+__attribute__((weak)) char *spank_option_get(char *name);
 #define EXTERN_STEP 0xfffffffc /* which has no tasks */
 
 enum { PIDFD_SEND_SIGNAL = 424, PIDFD_OPEN = 434, CLOSE_RANGE = 436, FACCESSAT2 = 439 };
@@ -57,8 +60,8 @@ static const char *const REPORTED[] = {
     "SLURM_STEP_NICS", "SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK", "OMPI_MCA_btl_openib_if_include", "SYSTEMD_DEVICE_VERIFY_SYSFS",
     "APPTAINER_MOUNT", "SINGULARITY_MOUNT", "ZE_FLAT_DEVICE_HIERARCHY", "NCCL_IB_HCA", "UCX_NET_DEVICES",
-    "MELLANOX_VISIBLE_DEVICES", "VSYSFS_PROLOG", "FI_PROVIDER", "I_MPI_OFI_PROVIDER", "PYXIS_CONTAINER_NAME",
-    "SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_name", NULL};
+    "MELLANOX_VISIBLE_DEVICES", "VSYSFS_PROLOG", "FI_PROVIDER", "I_MPI_OFI_PROVIDER", "XDG_RUNTIME_DIR",
+    "PYXIS_CONTAINER_NAME", NULL};
 /* Folders of /dev with no node of ours. Some are large, and users may fill others. */
 static const char *const NOT_SEARCHED[] = {"block", "char", "cpu", "hugepages", "mqueue", "pts", "shm", NULL};
 
@@ -139,6 +142,9 @@ static void write_report(spank_t spank, int task) {
         if (!spank_getenv(spank, *name, value, sizeof value) || *value) /* it also fails if it has cut the value */
             fprintf(report, "variable %s=%s%c", *name, value, 0);
     }
+    const char *container = task < 0 && spank_option_get ? spank_option_get("container-name") : NULL;
+    if (container)
+        fprintf(report, "container %.*s%c", VALUE_BYTES, container, 0);
     if (task >= 0 && !stat("/proc/self/ns/mnt", &namespace))
         fprintf(report, "namespace %ju%c", (uintmax_t)namespace.st_ino, 0);
     nftw("/dev", report_node, 4, FTW_PHYS | FTW_ACTIONRETVAL);

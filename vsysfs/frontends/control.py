@@ -12,22 +12,23 @@ from typing import TYPE_CHECKING
 import trio
 
 from vsysfs.base.channel import Channel, Message, close_all, error_message
-from vsysfs.base.control import REQUEST_LIMIT, check_peer, not_taken
-from vsysfs.base.errors import BadInput, Failure, describe
+from vsysfs.base.control import REQUEST_LIMIT, check_peer, not_taken, peer_of
+from vsysfs.base.errors import Failure, describe
 from vsysfs.base.processes import mount_namespace, pid_of
 from vsysfs.base.protocol import Attach, DetachRequest, Explain, Locate, Op, Step, decode
 from vsysfs.daemon.admission import Admission, Request
 from vsysfs.daemon.decider import Refused, in_thread, is_rootless
 from vsysfs.daemon.detach import detach_each
+from vsysfs.daemon.explain import explain_path
 from vsysfs.daemon.keeper_link import receive
-from vsysfs.daemon.naming import find_named
+from vsysfs.daemon.naming import find_named, job_of
+from vsysfs.daemon.problems import DAEMON
 from vsysfs.daemon.record import BY_COMMAND
 from vsysfs.daemon.status import WorkerStatus
 from vsysfs.oci import spec
 from vsysfs.oci.config_file import read_config
 from vsysfs.oci.engine_names import engines_name
 from vsysfs.view.present import node_mode
-from vsysfs.view.view import View
 
 if TYPE_CHECKING:
     from vsysfs.frontends.slurm import Steps
@@ -59,7 +60,11 @@ class Control:
         """Slurm's front end. It loads late, as readers wait while a worker loads what is imported above."""
         from vsysfs.frontends.slurm import Steps
 
-        return Steps(self._admission)
+        return Steps(self._admission, self._status)
+
+    async def serve_jobs(self) -> None:
+        """Do what Slurm's running steps need."""
+        await self._steps.run()
 
     async def serve(self, fd: int) -> None:
         """Answer callers. The keeper holds the socket, so they queue there while no worker runs.
@@ -82,10 +87,11 @@ class Control:
         fds: list[int] = []
         try:
             try:
-                if self._is_in_container(check_peer(caller.socket)):
-                    raise Failure("refused: the caller is in a container")
+                only_steps = self._check_caller(caller.socket)
                 with trio.fail_after(_REQUEST_SECONDS):
                     message, fds = await receive(caller)
+                if only_steps and not isinstance(decode(message), Step):
+                    raise not_taken(message)
                 reply = await self._dispatch(caller, message, fds)
             except EOFError:
                 return
@@ -105,6 +111,25 @@ class Control:
             caller.close()
             self._room.release()
 
+    def _check_caller(self, sock: socket.socket) -> bool:
+        """Refuse a caller, which `status` then tells, or return whether it may only ask for a step's view.
+
+        That holds for slurmstepd in a job's own pid namespace, where Slurm 25.11 and later can start it.
+        """
+        try:
+            if self._is_in_container(check_peer(sock)):
+                raise Failure("refused: the caller is in a container")
+        except Failure as refusal:
+            from vsysfs.frontends.slurm import is_slurmstepd
+
+            pid, uid = peer_of(sock)
+            if uid == 0 and is_slurmstepd(pid):
+                return True
+            if self._admission.problems.note_mended(DAEMON, f"a request was {refusal}"):
+                log.warning("a request of process %d was %s", pid, refusal)
+            raise
+        return False
+
     def _is_in_container(self, pid: int) -> bool:
         """Whether a process is in a container with a view. One with the host's pids passes other checks."""
         theirs, views = mount_namespace(pid), (record.view for record in self._admission.records)
@@ -120,7 +145,10 @@ class Control:
                 self._look()
                 return self._status.report()
             case Explain(name, path), _:
-                return await self._explain(name, path)
+                known = [record for record in admission.records if record.process or record.view]
+                # A job's id stands for its oldest step, which is its batch script if that runs here.
+                record = next((r for r in known if job_of(r) == name), None) or find_named(name, known)
+                return await explain_path(admission, record, path)
             case Locate(device), _:
                 from vsysfs.policy.selection.locate import path_of_device
 
@@ -147,20 +175,6 @@ class Control:
                     return await self._grant(config)
                 return {"audit": True}
         raise not_taken(message)
-
-    async def _explain(self, name: str, path: str) -> Message:
-        """Return a container's verdict on a path or, if it was audited, the one that it would have had."""
-        machine = self._admission.decider.machine
-        record = find_named(name, (r for r in self._admission.records if r.process or r.view))
-        if record.has_view:
-            served = self._admission.upkeep.views.served[record.key]
-            return (await served.offloader.run(path, partial(served.view.explain, path))).as_dict()
-        if record.would_get is None:
-            what = "would be refused" if record.outcome == "audited" else f"was {record.outcome}"
-            raise BadInput(f"container {record.title} has the real /sys; it {what}: {record.reason}")
-        would_be = View(machine.host, machine.layout, record.would_get)
-        verdict = await in_thread(partial(would_be.explain, path), "an adapter")
-        return verdict._replace(reason=f"audit only: {verdict.reason}").as_dict()
 
     async def _grant(self, config_fd: int) -> Message:
         config = await in_thread(partial(read_config, config_fd), "the container's config")

@@ -12,14 +12,20 @@ zero byte. Both sides pass over a word that they do not know: the plugin stays w
     variable NAME=VALUE                            ok TEXT            the last, if the tasks may start
     namespace INODE    its mount namespace         error TEXT         on-error decides
     opens RDEV, denied RDEV    a node of its /dev  refused TEXT       they must not start
+    container NAME     the step's --container-name
 """
 
 import os
 import pwd
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+import trio
+
+from vsysfs.base.channel import readable
 from vsysfs.base.errors import Failure, describe
 from vsysfs.base.linux import closing_fd
 from vsysfs.base.nodes import find_nodes
@@ -28,7 +34,15 @@ from vsysfs.base.protocol import Step
 from vsysfs.base.text import printable
 from vsysfs.daemon.admission import Admission, Request
 from vsysfs.daemon.decider import Refused, in_thread
-from vsysfs.frontends.slurm_controller import Controller, Installation
+from vsysfs.daemon.naming import job_of, step_names
+from vsysfs.daemon.problems import DAEMON, fault
+from vsysfs.daemon.record import SlurmStep
+from vsysfs.daemon.status import WorkerStatus
+from vsysfs.frontends import named_containers, slurm_job
+from vsysfs.frontends.job_socket import JobSocket
+from vsysfs.frontends.podman_pause import PodmanPauses
+from vsysfs.frontends.slurm_controller import Controller, Installation, shares_containers_between_jobs
+from vsysfs.frontends.slurm_reports import NODE, read_reports, whole_step
 from vsysfs.host.inventory import Inventory
 from vsysfs.host.nodes import IMEX_FOLDER
 from vsysfs.oci.container import Container
@@ -37,78 +51,125 @@ from vsysfs.policy.selection.slurm_step import Report, grant_of, needs_no_tasks,
 
 #: The steps that have all of their job's devices, by the numbers that stand for their names.
 _WHOLE_JOB = {0xFFFFFFFB: "batch", 0xFFFFFFFA: "interactive"}
-_STEP = -1
-_NODE = "SLURMD_NODENAME"
+_LEFT_ALONE = "ok left alone"
 _OTHER_NAMESPACE = (
     "a task is not in the step's mount namespace; list vsysfs before pyxis in plugstack.conf, "
     "and after a plugin that makes such namespaces as root"
 )
-_MAX_REPORTS = 1 << 26
 
 
-@dataclass
 class Steps:
-    _admission: Admission
-    _controller: Controller = field(default_factory=Controller)
+    def __init__(self, admission: Admission, status: WorkerStatus) -> None:
+        self._admission, self._controller = admission, Controller()
+        self._job_socket = JobSocket(admission, status)
+        self._podman = PodmanPauses(admission.records, admission.problems)
+        self._has_had_a_step = trio.Event()
+
+    async def run(self) -> None:
+        """Do what running steps need. A node that never has one does nothing."""
+        if not any(map(job_of, self._admission.records)):
+            await self._has_had_a_step.wait()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._job_socket.serve)
+            nursery.start_soon(self._podman.watch)
 
     async def answer(self, step: Step, pidfd: int, reports: int, answer: int) -> None:
         """Give a step its view, and write what its tasks are to do. `pidfd` is the step's holder."""
+        self._has_had_a_step.set()
         try:
-            records = ["ok left alone"]
+            records = [_LEFT_ALONE]
             with self._admission.harmless_in_audit():
                 records = await self._handle(step, pidfd, reports)
+            if records:
+                self._note_trouble(None)
+        except Refused as error:
+            records = [f"refused {describe(error)}"]
         except Failure as error:
-            records = [f"{'refused' if isinstance(error, Refused) else 'error'} {describe(error)}"]
+            records = [f"error {describe(error)}"]
+            if not readable(pidfd, 0):  # or it was only cancelled
+                self._note_trouble(describe(error))
         os.pwrite(answer, b"".join(os.fsencode(record) + b"\0" for record in records), 0)
+
+    def _note_trouble(self, cause: str | None) -> None:
+        """Have `status` say why the last step got no view or, with None, that steps are served again."""
+        problem = fault(cause and f"the last Slurm step got no view: {cause}")
+        self._admission.problems.set(DAEMON, "steps", problem)
 
     async def _handle(self, step: Step, pidfd: int, reports: int) -> list[str]:
         """Return the answer, or nothing if the plugin is to call again once the tasks have reported."""
-        admission, container = self._admission, None
-        await admission.decider.catch_up()  # new MIG slices change what Slurm's numbers count
-        inventory = admission.decider.machine.inventory
+        admission, request = self._admission, None
         with admission.noting_failure(_named(step).title):
-            pid = pid_of(pidfd)
-            record = admission.records.of_process(ProcessId.of(pid))
-            is_mounted = record and record.view and record.view.mounted
-            whole, tasks = _read_reports(reports, step.tasks)
-            if any(task.namespace != namespace(pid, "mnt") for task in set(tasks.values())):
+            await admission.decider.catch_up()  # new MIG slices change what Slurm's numbers count
+            inventory = admission.decider.machine.inventory
+            holder = ProcessId.of(pid_of(pidfd))
+            record = admission.records.of_process(holder)
+            own, tasks = read_reports(reports, step.tasks)
+            if any(task.namespace != namespace(holder.pid, "mnt") for task in set(tasks.values())):
                 raise Failure(_OTHER_NAMESPACE)
-            if not tasks and not (needs_no_tasks(whole, inventory) and _has_channels(whole, pid, inventory)):
+            if not tasks and not _tells_all(own, holder.pid, inventory):
                 return []
-            if not is_mounted:
-                container = await in_thread(lambda: self._describe(step, whole, pid), "Slurm")
-        if container:
-            record = await admission.admit(Request(container, pidfd, origin="step"))
-        if not (record and record.view and record.has_view):
-            return ["ok left alone"]
-        assignment = record.view.assignment
-        needs = {task: task_variables(task, inventory, assignment) for task in set(tasks.values())}
+            if not (record and (record.view is None or record.view.mounted)):
+                request = await in_thread(lambda: self._describe(step, own, tasks, pidfd), "Slurm")
+        if request:
+            await admission.admit(request)
+        if (record := admission.records.of_process(holder)) is None:
+            return [_LEFT_ALONE]
+        if record.has_view and not tasks:
+            return []
+        in_force, warning = await named_containers.settle(admission, record)
+        record = admission.records.get(record.key) or record
+        warnings = [warning, await self._podman.prepare_for(record)]
+        if in_force is None or not tasks:
+            return [*_warning_records(dict.fromkeys(warnings, 0)), _LEFT_ALONE]
+        needs = {task: task_variables(task, inventory, in_force) for task in set(tasks.values())}
         if any(renumbers(found, task.env) for task, found in needs.items()):
-            admission.records.update_view(record.key, renumbered=True)
-        return _variables(tasks, needs) if tasks else []
+            named_containers.note_renumbered(admission.records, record)
+        return _answer_for(tasks, needs, warnings)
 
-    def _describe(self, step: Step, whole: Report, pid: int) -> Container:
+    def _describe(self, step: Step, own: Report, tasks: dict[int, Report], pidfd: int) -> Request:
         """Return the step as a container. It may wait for Slurm's controller, and for the user's name."""
+        pid = pid_of(pidfd)
         machine, policy = self._admission.decider.machine, self._admission.decider.policies.current
-        slurm = Installation(Path(os.readlink(f"/proc/{pid}/exe")), step.config)
-        node = whole.env.get(_NODE)  # without it, the step itself has said that it was given GPUs
+        slurm, controller = Installation(Path(os.readlink(f"/proc/{pid}/exe")), step.config), self._controller
+        report, has_whole_job = whole_step(own, tasks), step.step in _WHOLE_JOB
+        node = report.env.get(NODE, "")  # without it, the step itself has said that it was given GPUs
+        if (name := named_containers.name_of(own)) and not has_whole_job:
+            report = slurm_job.whole_job(
+                report, own, pid, machine.inventory, lambda: controller.gpu_numbers(step.job, node, slurm)
+            )
+            has_whole_job = True
         grant = grant_of(
-            whole,
+            report,
             machine.host,
             machine.inventory,
-            whole_job=step.step in _WHOLE_JOB,
-            hands_out_gpus=lambda: not node or self._controller.hands_out_gpus(node, slurm),
+            whole_job=has_whole_job,
+            hands_out_gpus=lambda: not node or controller.hands_out_gpus(node, slurm),
         )
         asked = {key for view in policy.views if view.match for key in view.match.slurm}
-        job = {"user": _user_name(step.uid)} if "user" in asked else {}
-        job |= self._controller.facts_of(step.job, asked, slurm)
-        named = _named(step)
-        return Container(named.id, named.name, env=grant.env, nodes=grant.nodes, doubt=grant.doubt, slurm=job)
+        job = {"job": str(step.job), **controller.facts_of(step.job, asked, slurm)}
+        job |= {"user": _user_name(step.uid)} if "user" in asked else {}
+        if name and not shares_containers_between_jobs(step.config):
+            name = f"{step.job}_{name}"
+        container = replace(_named(step), env=grant.env, nodes=grant.nodes, doubt=grant.doubt, slurm=job)
+        facts = SlurmStep(step.uid, time.monotonic_ns(), own.env.get("XDG_RUNTIME_DIR", ""), name)
+        return Request(container, pidfd, origin="step", step=facts)
+
+
+def is_slurmstepd(pid: int) -> bool:
+    """Return whether a process runs the node's own slurmstepd, and not a container's copy."""
+    with suppress(OSError):
+        program = os.readlink(f"/proc/{pid}/exe")
+        return (
+            os.path.basename(program).startswith("slurmstepd")
+            and os.path.samefile(f"/proc/{pid}/exe", program)
+            and os.path.samefile(f"/proc/{pid}/root", "/")
+            and os.stat(program).st_uid == 0
+        )
+    return False
 
 
 def _named(step: Step) -> Container:
-    name = _WHOLE_JOB.get(step.step, step.step)
-    return Container(f"{step.job}.{name}", f"Slurm job {step.job}, step {name}")
+    return Container(*step_names(step.job, _WHOLE_JOB.get(step.step, str(step.step))))
 
 
 def _user_name(uid: int) -> str:
@@ -118,50 +179,25 @@ def _user_name(uid: int) -> str:
         return str(uid)
 
 
-def _has_channels(step: Report, pid: int, inventory: Inventory) -> bool:
-    """Whether the report has the step's IMEX channels, which Slurm may make in the job's own namespace."""
+def _tells_all(own: Report, pid: int, inventory: Inventory) -> bool:
+    """Whether slurmstepd's report suffices. Slurm may make IMEX channels in the job's namespace."""
+    if named_containers.name_of(own) or not needs_no_tasks(own, inventory):
+        return False
     with closing_fd(os.open(f"/proc/{pid}/root", os.O_PATH)) as root:
         channels = {rdev for _, rdev in find_nodes(root, f"/dev/{IMEX_FOLDER}")}
-    return channels == {rdev for rdev in step.nodes if os.major(rdev) == inventory.imex_major}
+    return channels == {rdev for rdev in own.nodes if os.major(rdev) == inventory.imex_major}
 
 
-def _variables(tasks: Mapping[int, Report], needs: Mapping[Report, Renumbering]) -> list[str]:
+def _answer_for(
+    tasks: Mapping[int, Report], needs: Mapping[Report, Renumbering], for_all: list[str]
+) -> list[str]:
     """Return the answer for tasks that have their view. Only one of them gives each warning."""
-    records, warnings = [], dict[str, int]()
+    records, warnings = [], dict.fromkeys(for_all, min(tasks))
     for number, task in tasks.items():
         records += [f"set {number} {name}={value}" for name, value in needs[task].variables.items()]
         warnings.setdefault(needs[task].warning, number)
-    return [*records, *(f"warn {n} {printable(text)}" for text, n in warnings.items() if text), "ok attached"]
+    return [*records, *_warning_records(warnings), "ok attached"]
 
 
-def _read_reports(fd: int, count: int) -> tuple[Report, dict[int, Report]]:
-    """Return the step's report, and those of `count` tasks. Tasks that report the same share one object.
-
-    With tasks, the step may open the nodes that one of them may.
-    """
-    text = os.fsdecode(os.pread(fd, min(os.fstat(fd).st_size, _MAX_REPORTS), 0))
-    parts = (part.partition("\0") for part in f"\0{text}".rstrip("\0").split("\0task ")[1:])
-    texts = {int(task): records for task, _, records in parts if count or int(task) == _STEP}
-    if _STEP not in texts or len(texts) != count + 1:
-        raise Failure(f"the plugin has sent {len(texts)} reports of {count + 1}")
-    whole = _parse(texts.pop(_STEP))
-    whole.env.pop(_NODE, None)  # its submitter's word: Slurm sets only the tasks'
-    parsed = {records: _parse(records) for records in set(texts.values())}
-    if parsed:
-        nodes = [task.nodes for task in parsed.values()]
-        whole.nodes = {rdev: any(task.get(rdev) for task in nodes) for rdev in set[int]().union(*nodes)}
-        whole.env[_NODE] = next(iter(parsed.values())).env.get(_NODE, "")
-    return whole, {task: parsed[records] for task, records in texts.items()}
-
-
-def _parse(records: str) -> Report:
-    report = Report()
-    for record in records.split("\0"):
-        word, _, text = record.partition(" ")
-        if word in ("opens", "denied"):
-            report.nodes[int(text)] = word == "opens" or report.nodes.get(int(text), False)
-        elif word == "variable":
-            report.env.setdefault(*text.partition("=")[::2])
-        elif word == "namespace":
-            report.namespace = int(text)
-    return report
+def _warning_records(task_by_text: Mapping[str, int]) -> list[str]:
+    return [f"warn {task} {printable(text)}" for text, task in task_by_text.items() if text]

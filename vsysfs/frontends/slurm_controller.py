@@ -17,6 +17,9 @@ _ANSWER_SECONDS = 20
 _KEEP_SECONDS = 60  # a job may start a thousand steps a minute
 #: squeue's fields for the keys of `match`.
 _FIELDS = {"partition": "%P", "account": "%a", "qos": "%q"}
+#: A job's share of some nodes, as scontrol gives it: "Nodes=a[1-2] CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:0,2)".
+_SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=.* GRES\w*=(.*)", re.MULTILINE)
+_GPU_INDEXES = re.compile(r"\bgpu\b[^(]*\(IDX:([\d,-]+)\)")
 
 
 class Installation(NamedTuple):
@@ -59,9 +62,23 @@ class Controller:
             slurm, "sinfo", "--noheader", "--all", "--Node", f"--nodes={node}", "--format=%G"
         )
         return re.search(r"(^|,)gpu\b", resources, re.MULTILINE) is not None and not any(
-            not hosts or node in self._ask(slurm, "scontrol", "show", "hostnames", hosts).split()
-            for hosts in _count_only_hosts(slurm)
+            not hosts or self._is_among(node, hosts, slurm) for hosts in _count_only_hosts(slurm)
         )
+
+    def gpu_numbers(self, job: int, node: str, slurm: Installation) -> list[int]:
+        """Return what SLURM_JOB_GPUS would say on a node. A step has only the first node's value."""
+        # The id of an array or of a heterogeneous job stands for all of its jobs.
+        for record in self._ask(slurm, "scontrol", "--details", "show", "job", str(job)).split("\n\n"):
+            for hosts, resources in _SHARE.findall(record) if record.startswith(f"JobId={job} ") else ():
+                if self._is_among(node, hosts, slurm):
+                    indexes = ",".join(_GPU_INDEXES.findall(resources))
+                    ranges = re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", indexes)
+                    return [n for first, last in ranges for n in range(int(first), int(last or first) + 1)]
+        return []
+
+    def _is_among(self, node: str, hosts: str, slurm: Installation) -> bool:
+        """Whether a host list such as `gpu[01-16]` has a node."""
+        return node == hosts or node in self._ask(slurm, "scontrol", "show", "hostnames", hosts).split()
 
     def _ask(self, slurm: Installation, *command: str) -> str:
         now = time.monotonic()
@@ -74,11 +91,21 @@ class Controller:
 
 def _count_only_hosts(slurm: Installation) -> Iterator[str]:
     """Yield the NodeName of each line of gres.conf that has GPUs with `CountOnly`, or "" if it has none."""
-    config = next(filter(os.path.exists, config_candidates(slurm.config)), None)
-    for line in config_lines(f"{os.path.dirname(config)}/gres.conf", _read, glob.glob) if config else ():
+    for line in _lines_of("gres.conf", slurm.config):
         settings = {key.lower(): value for key, value in re.findall(r'(\w+)\s*=\s*"?([^\s"]+)', line)}
         if settings.get("name") == "gpu" and "countonly" in settings.get("flags", "").lower():
             yield settings.get("nodename", "")
+
+
+def shares_containers_between_jobs(config: str) -> bool:
+    """Whether pyxis knows a container by its name alone, as it does by default. `config` is SLURM_CONF."""
+    return not any("container_scope=job" in line for line in _lines_of("plugstack.conf", config))
+
+
+def _lines_of(name: str, config: str) -> list[str]:
+    """Return the lines of a file that lies beside slurm.conf."""
+    found = next(filter(os.path.exists, config_candidates(config)), None)
+    return config_lines(f"{os.path.dirname(found)}/{name}", _read, glob.glob) if found else []
 
 
 def _read(path: str) -> str | None:

@@ -47,7 +47,8 @@ def start_one_view(
             in_view = host.is_view
         if policy.audit and command:
             summary = summarize(assignment, inventory, of_container=False)
-            warn(f"audit: the command runs with no view, and would get {as_text(summary)}")
+            harm = assignment.harm and f"; it would break: {assignment.harm}"
+            warn(f"audit: the command runs with no view, and would get {as_text(summary)}{harm}")
             _run_with_no_daemon(settings, command)
         extra_gpus = tuple(sorted(policy.extra_gpus))
         settings = settings._replace(host=replayed, only_view=to_json(assignment), extra_gpus=extra_gpus)

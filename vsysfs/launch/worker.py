@@ -192,6 +192,8 @@ class Worker:
             self._admission, self._status, self._watch.look, takes_containers=settings.takes_containers
         )
         self._run_part("the control socket", partial(control.serve, self._store[WORKER_SOCKET]))
+        if settings.takes_containers:
+            self._run_part("the service for Slurm's steps", control.serve_jobs)
         if OWNER in self._store:
             self._nursery.start_soon(self._end_with_command, self._store[OWNER])
 

@@ -19,7 +19,7 @@ class Container:
     nodes: frozenset[int] = frozenset()  # the device numbers of the character nodes it was granted
     #: The hardware interfaces in its network namespace, each with its device, such as a PCI address.
     netdevs: Mapping[str, str] = field(default_factory=dict)
-    #: For a Slurm step: those of its "partition", "account" and "user" that the policy asks about.
+    #: For a Slurm step: its "job", and the keys of `match` that the policy asks about, such as "partition".
     slurm: Mapping[str, str] = field(default_factory=dict)
     privileged: bool = False
     pause: bool = False

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from vsysfs.base.control import request
 from vsysfs.base.errors import BadInput
+from vsysfs.base.job_socket import ask_about_own_job
 from vsysfs.base.protocol import Explain, Locate
 from vsysfs.host.pci import address_above
 from vsysfs.policy.selection.locate import path_of_device
@@ -57,6 +58,17 @@ def explain_in_container(path: str, container: str, runtime_dir: str) -> list[St
         if _is_device(path)
         else walk(path, ask)
     )
+
+
+def explain_in_own_job(path: str) -> list[Step]:
+    """Ask the node's daemon about the Slurm step that this process is in."""
+
+    def ask(here: str) -> Step:
+        return Step.of(here, ask_about_own_job(op="explain", path=here))
+
+    if _is_device(path):
+        return _walk_to_device(ask_about_own_job(op="locate", device=path)["path"], ask)
+    return walk(path, ask)
 
 
 def _walk_to_device(on_host: str, ask: Callable[[str], Step]) -> list[Step]:

@@ -5,12 +5,37 @@ from pathlib import Path
 from typing import Any
 
 from vsysfs.base import control
-from vsysfs.base.errors import Failure
+from vsysfs.base.errors import BadInput, Failure
+from vsysfs.base.job_socket import NoDaemon, ask_about_own_job
 from vsysfs.base.processes import namespace
 from vsysfs.base.protocol import Op
+from vsysfs.base.runtime_dir import SYSTEM, default_runtime_dir
 
 _KEEPER_SECONDS = 7  # it gives up on the filesystem after 5
 _BRIEF_SECONDS = 5  # for the worker, once something is known to be wrong
+
+
+def own_step_status() -> dict[str, Any] | None:
+    """Return the Slurm step of a user who has no daemon of their own, or None for anyone else."""
+    folder = default_runtime_dir()
+    if folder == SYSTEM or Path(folder, control.WORKER_SOCKET).exists():
+        return None
+    with suppress(NoDaemon):
+        return ask_about_own_job(op="status")
+    return None
+
+
+def only_of_job(report: dict[str, Any], job: str) -> dict[str, Any]:
+    """Return a daemon's status without the containers that are no steps of a Slurm job."""
+    steps = {
+        kind: [step for step in report.get(kind, ()) if step["id"].startswith(f"{job}.")]
+        for kind in ("views", "audited", "skipped", "detached")
+    }
+    if report["serving"] and not any(steps.values()):
+        raise BadInput(
+            f"no step of job {job!r} runs on this node; the daemon's log has those that have ended"
+        )
+    return report | steps
 
 
 def daemon_status(folder: Path, own: bool) -> dict[str, Any]:

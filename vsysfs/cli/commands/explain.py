@@ -12,6 +12,7 @@ from vsysfs.cli.options import HostOption, JsonOption, RuntimeDirOption, ViewOpt
 if TYPE_CHECKING:
     from vsysfs.report.explain import Step
 
+_USAGE = "give either --policy FILE (with --view and --host), or --container ID; a Slurm step needs neither"
 _STYLES = {"shown": "bold green", "synthesized": "bold cyan", "hidden": "bold red", "absent": "bold"}
 
 
@@ -27,21 +28,27 @@ def explain(
     host: HostOption = None,
     container: Annotated[
         str | None,
-        typer.Option("--container", metavar="ID", help="Ask the daemon about this container, by id or name."),
+        typer.Option("--container", metavar="ID", help="Ask the daemon about this container or Slurm job."),
     ] = None,
     runtime_dir: RuntimeDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Say whether a view shows, hides or synthesizes a path or a device, and why."""
+    from vsysfs.base.job_socket import NoDaemon
     from vsysfs.cli.output import print_json
-    from vsysfs.report.explain import explain_in_container, explain_in_policy
+    from vsysfs.report.explain import explain_in_container, explain_in_own_job, explain_in_policy
 
     if container is None and policy is not None:
         steps = explain_in_policy(path, policy, view, host)
     elif container is not None and (policy, view, host) == (None, None, None):
         steps = explain_in_container(path, container, str(runtime_dir or default_runtime_dir()))
+    elif (container, policy, view, host, runtime_dir) == (None,) * 5:
+        try:
+            steps = explain_in_own_job(path)
+        except NoDaemon:
+            raise BadInput(_USAGE) from None
     else:
-        raise BadInput("give either --policy FILE (with --view and --host), or --container ID")
+        raise BadInput(_USAGE)
     if as_json:
         *links, last = steps
         followed = [

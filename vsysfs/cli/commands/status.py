@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,13 +12,19 @@ from vsysfs.base.protocol import Op
 from vsysfs.base.runtime_dir import default_runtime_dir
 from vsysfs.base.text import printable
 from vsysfs.cli.options import JsonOption, RuntimeDirOption
-from vsysfs.report.status import daemon_status
+from vsysfs.report.status import daemon_status, only_of_job, own_step_status
 
 _RESTART_SECONDS = 200
 
 
 def _plain(text: str) -> str:
     return text if text.isprintable() else ascii(text)
+
+
+def _text(report: dict[str, Any]) -> str:
+    from vsysfs.cli.status_report import status_lines
+
+    return "\n".join(map(printable, status_lines(report)))
 
 
 def status(
@@ -30,9 +36,16 @@ def status(
             "--own", help="For a readiness probe: fail unless this container's daemon takes containers."
         ),
     ] = False,
+    job: Annotated[
+        str | None, typer.Option("--job", metavar="ID", help="Only this Slurm job's steps.")
+    ] = None,
 ) -> None:
-    """Show the daemon's health and its views. Exits with 1 if the filesystem does not answer."""
+    """Show the daemon's health and its views, or a Slurm step its own. Exits with 1 if nothing answers."""
+    if not (runtime_dir or own or job) and (step := own_step_status()):
+        print(json.dumps({"version": 1, **step}, indent=2) if as_json else _text(step))
+        return
     report = daemon_status(runtime_dir or Path(default_runtime_dir()), own)
+    report = only_of_job(report, job) if job else report
     if as_json:
         print(json.dumps({"version": 1, **report}, indent=2))
     elif report["serving"]:
@@ -40,10 +53,7 @@ def status(
         print(
             f"{state}: worker {report['pid']}, keeper {report['keeper_pid']}, views: {len(report['views'])}"
         )
-        from vsysfs.cli.status_report import status_lines
-
-        for line in status_lines(report):
-            print(printable(line))
+        print(_text(report))
         for problem in report["problems"]:
             print(f"problem: {_plain(problem)}")
     if not report["serving"]:

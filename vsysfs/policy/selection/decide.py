@@ -159,7 +159,7 @@ def assign_container(
     if matched and _is_agent(container):
         doubt = f"it mounts {container.agent_volume} as a device plugin does, but {_BLIND_AGENT}"
         return replace(assignment, reasons={**assignment.reasons, DOUBT: doubt})
-    assignment = with_harm(assignment, container.env, inventory, granted)
+    assignment = with_harm(assignment, container.env, inventory, granted, is_step=bool(container.slurm))
     if not (devices.gpus or devices.ports):  # it must start, even if the topology file does not fit
         return assignment
     return _with_pci_tree(assignment, [*rules, *narrowing], selectors[0])

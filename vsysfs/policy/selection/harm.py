@@ -10,7 +10,12 @@ from vsysfs.policy.selection.devices import Devices
 
 
 def with_harm(
-    assignment: Assignment, env: Mapping[str, str], inventory: Inventory, had: Devices
+    assignment: Assignment,
+    env: Mapping[str, str],
+    inventory: Inventory,
+    had: Devices,
+    *,
+    is_step: bool = False,
 ) -> Assignment:
     """Note what a job with these variables, which `had` these devices, would suffer in the view.
 
@@ -20,6 +25,8 @@ def with_harm(
     harms = [conflict]
     if had.gpus and not assignment.gpus:
         harms.append("it has none of its GPUs")
+    elif is_step and had.gpus - assignment.gpus:  # a container may be granted more than it means to use
+        harms.append("it has fewer GPUs than it asked Slurm for")
     if had.gpus and had.ports and not (assignment.ports or assignment.bare_functions):
         harms.append("it has none of its adapters")
     notes = {DOUBT: [assignment.doubt, conflict], HARM: harms}

@@ -29,6 +29,7 @@ class Report:
     #: Whether it may open each node of its /dev, by device number.
     nodes: dict[int, bool] = field(default_factory=dict)
     namespace: int | None = None  # the inode of a task's mount namespace
+    container: str = ""  # a step's --container-name, which is pyxis's option
 
     def may_open(self, node: Node | None) -> bool | None:
         return None if node is None else self.nodes.get(node.rdev)
