@@ -7,7 +7,7 @@ import pytest
 from tests.support.needs import lab_dir, need
 from tests.support.wait import wait_for
 
-_SETTINGS = """\
+SETTINGS = """\
 ClusterName=test
 SlurmctldHost={name}(127.0.0.1)
 SlurmUser=root
@@ -68,7 +68,7 @@ def start_slurm(sandbox, gpu_nodes, *, nic_nodes=(), constrain=False, release=OL
     lines += [f"Name=nic File={node}\n" for node in nic_nodes]
     constraint = "ConstrainDevices=yes\n" if constrain else ""
     files = {
-        "slurm.conf": _SETTINGS.format(
+        "slurm.conf": SETTINGS.format(
             name=name, folder=sandbox.folder, gres=gres, tasks="cgroup" if constrain else "none"
         ),
         "gres.conf": "".join(lines),

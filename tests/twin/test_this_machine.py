@@ -31,6 +31,8 @@ def check(report, live):
         assert is_numbered or f"{os.path.realpath(path)}/".startswith(f"{live.hidden}/"), path
     lost = {f"/sys/{path}" for path, _ in report.known.get("libudev", ())}
     assert lost <= {live.bus, os.path.realpath(f"{live.hidden}/firmware_node")}
+    unheard = {f"/sys/{path}" for path, _ in report.known["Waiting for a change"]}
+    assert [path for path in unheard if path.startswith(f"{live.shown}/")] == []
 
 
 @pytest.mark.parametrize("user", [False, True], ids=["root", "user"])

@@ -6,6 +6,7 @@ reason for each. A test keeps the two alike.
 
 import posixpath
 import re
+import select
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -62,6 +63,10 @@ def _libudev(found: Difference, walk: Walk) -> bool:
     return found.aspect == "libudev" and walk.must_be_served(found.path)
 
 
+def _poll(found: Difference, walk: Walk) -> bool:
+    return found.aspect == "poll" and found.viewed == select.POLLIN
+
+
 def _status(found: Difference, walk: Walk) -> bool:
     is_true_length = found.aspect == "size" and found.plain == 4096 > found.viewed
     is_in_tmpfs = found.aspect in ("order", "owner") and found.path in ("devices", "kernel", "kernel/mm")
@@ -88,6 +93,7 @@ def _late_interface(found: Difference, walk: Walk) -> bool:
 #: Each row's name, and whether a difference at a path that vsysfs serves belongs to it.
 KNOWN: dict[str, Callable[[Difference, Walk], bool]] = {
     "libudev": _libudev,
+    "Waiting for a change": _poll,
     "File status": _status,
     "Long lists": _long_lists,
     "What is left of a hidden device": _remains,

@@ -73,14 +73,15 @@ def _poll(fd: int) -> int:
 
 
 def _contents(path: str) -> Facts:
-    """Return what `read`, `poll` after that, and `sendfile` give. Each that hangs gives "no answer"."""
-    facts = dict.fromkeys(("read", "poll", "sendfile"), "no answer")
+    """Return what `poll`, `read` and `sendfile` give. Each that hangs gives "no answer"."""
+    facts = dict.fromkeys(("poll", "read", "sendfile"), "no answer")
     limit = _CONFIG_BYTES if path.endswith("/config") else _READ_BYTES
 
     def work() -> None:
         with open(os.open(path, _OPEN), "rb") as file:
-            facts["read"] = _attempt(_read, file.fileno(), limit)
+            # sysfs takes a value that was never read for a changed one, so there is no change to wait for.
             facts["poll"] = _attempt(_poll, file.fileno())
+            facts["read"] = _attempt(_read, file.fileno(), limit)
         with open(os.open(path, _OPEN), "rb") as file:
             facts["sendfile"] = _attempt(_send, file.fileno(), limit)
 
