@@ -44,7 +44,7 @@ print(bool(poller.poll(0)))
 os.system(f"/run/busybox chvt {console}")
 print(bool(poller.poll(30_000)))
 """
-#: Runs its arguments on a one-node cluster with a daemon of its own, all of which ends with its pid namespace.
+#: Runs its arguments on a one-node cluster with its own daemon. All of that ends with the pid namespace.
 SLURM = """
 for folder in /run/vsysfs /run/slurm /run/munge /etc/slurm; do
     mkdir -p $folder; mount -t tmpfs -o mode=755 slurm $folder
