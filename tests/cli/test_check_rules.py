@@ -78,7 +78,7 @@ def test_the_limit_cuts_what_a_view_names(warned, keys, limit, cut):
         ("", "match: {}", False),
     ],
 )
-def test_a_limit_makes_privileged_containers_sys_read_only(warned, top, view, warns):
+def test_a_limit_hides_devices_from_privileged_containers(warned, top, view, warns):
     assert warned("privileged", f"name: a, {view}", top=top) == [([], [])] * warns
 
 

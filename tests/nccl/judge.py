@@ -4,7 +4,7 @@ NCCL's own code reads /sys, builds its topology, searches graphs, picks adapters
 and connects two nodes of the same shape. NVML is NVIDIA's too, over the stand-in for its
 driver in tests/nvidia. CUDA and the adapters' driver are the doubles in doubles/.
 
-No data moves, and NVLink wiring is a test's word. docs/limits.md lists what else this cannot judge.
+No data moves, and NVLink wiring is a test's word. docs/tested.md lists what else this cannot judge.
 """
 
 import json

@@ -151,13 +151,13 @@ def _no_step(survey: Survey) -> Iterator[PolicyWarning]:
 
 
 def _privileged_under_limit(survey: Survey) -> Iterator[PolicyWarning]:
-    """Warn that a limit gives a view, which is read-only, to privileged containers that no view asked for."""
+    """Warn that a limit gives a view to privileged containers that no view asked for."""
     policy = survey.policy
     every_one = ViewRule(name="any").model_copy(update={"match": Match(privileged=True)})
     if policy.limit and policy.unmatched != "skip" and not shadowed_by(every_one, policy.views)[True]:
         message = (
-            "limit: under `serve` it makes the devices in privileged pods' /sys read-only, which stops "
-            "drivers and SR-IOV operators; give those a `skip` view"
+            "limit: under `serve` it hides devices from privileged pods too, so driver installers and "
+            "SR-IOV operators cannot set those up; give them a `skip` view"
         )
         yield PolicyWarning("privileged", (), (), message)
 
