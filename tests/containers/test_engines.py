@@ -26,7 +26,7 @@ def test_each_container_sees_only_its_own_devices(sandbox, engine, serve, device
     assert first.sh("ls -A /sys/firmware /sys/dev/block | grep -v : | xargs").strip() == ""  # the masks
     assert "cgroup.procs" in first.ls("/sys/fs/cgroup")
     points = {line.split()[4] for line in sandbox.mounts() if " vsysfs " in line}
-    assert points <= {f"{daemon.runtime_dir}/mount"}  # where a user's daemon has its own
+    assert points <= {f"{daemon.runtime_dir}/vsysfs.state/mount"}  # where a user's daemon has its own
 
     assert set(daemon.views()) == {container.id for container in containers}
     first.remove()

@@ -32,13 +32,17 @@ class DevFound(NamedTuple):
 def observe(target: Target) -> DevFound | None:
     if (dev := target.real("/dev")) is None:
         return None
-    nodes = dict(find_nodes(target.open("/"), dev))
-    names = {folder: target.names(folder) for folder in [dev, *our_folders(target.table, dev)]}
+    rdma = target.real(f"{dev}/infiniband")
+    nodes, folders = dict(find_nodes(target.open("/"), dev)), our_folders(target.table, dev)
+    if rdma and not within(rdma, dev) and rdma in our_folders(target.table, rdma):  # a link out of /dev
+        nodes.update(find_nodes(target.open("/"), rdma))
+        folders.append(rdma)
+    names = {folder: target.names(folder) for folder in [dev, *folders]}
     for path in (f"{folder}/{name}" for folder in names if folder != dev for name in names[folder]):
         with suppress(OSError):
             if path not in nodes and os.readlink(path).startswith(f"{LINKED_NODES}/"):
                 nodes[path] = os.stat(path).st_rdev
-    return DevFound(dev, target.real(f"{dev}/infiniband"), nodes, names)
+    return DevFound(dev, rdma, nodes, names)
 
 
 def our_folders(table: Table, dev: str) -> list[str]:
