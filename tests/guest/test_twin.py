@@ -23,11 +23,11 @@ views:
 #: What names the other rail's GPU, the bridge above that, its adapter, or a node that is not assigned.
 NOT_OURS = re.compile(
     rf"0000:{OTHER.bus + 2:02x}:00\.0|{OTHER.gpu}|{OTHER.ibdev}"
-    "|uverbs0|umad|issm|kernel/(irq|iommu_groups)/|/slots/"
+    "|uverbs0|umad|issm|kernel/iommu_groups/|/slots/"
 )
 #: An emulated guest is slow. These are most of its paths, and the test of this machine walks their like.
 SKIPPED = [
-    *("kernel/slab", "kernel/btf", "kernel/mm", "module", "firmware", "fs", "devices/system"),
+    *("kernel/slab", "kernel/btf", "kernel/mm", "kernel/irq", "module", "firmware", "fs", "devices/system"),
     *("devices/platform", "devices/virtual/tty", "bus/memory", "devices/pci0000:00"),
     *(
         f"devices/virtual/infiniband/{rail.ibdev}/ports/1/{table}"
@@ -54,7 +54,7 @@ for name in slurmctld slurmd slurmstepd; do ln -s $name-wlm programs/sbin/$name;
 mount -t overlay overlay /usr -o lowerdir=$PWD/programs:{lab}:/usr,upperdir=$PWD/changes,workdir=$PWD/work
 echo 127.0.0.1 localhost guest >hosts; mount --bind hosts /etc/hosts
 echo '{settings}MessageTimeout=60' >/etc/slurm/slurm.conf
-echo Name=gpu File={card} >/etc/slurm/gres.conf
+printf "Name=gpu File=%s\\n" {cards} >/etc/slurm/gres.conf
 echo CgroupPlugin=cgroup/v1 >/etc/slurm/cgroup.conf
 {{
     mungekey --keyfile=/run/munge/key
@@ -120,11 +120,11 @@ def test_root_sets_an_attribute_and_reads_all_of_its_own_card_and_a_poller_wakes
 def test_in_a_slurm_step(guest, policy, uid):
     lab = lab_dir() / OLDEST
     need(lab.is_dir(), f"{lab} is missing: run .ci/setup-slurm")
-    card = nodes_of(guest, OWN.ibdev, OWN.gpu)[-1]
-    settings = SETTINGS.format(name="guest", folder="/run/slurm", gres="gpu:1", tasks="none")
-    script = SLURM.format(lab=lab, settings=settings, card=card, policy=policy)
+    cards = [nodes_of(guest, rail.ibdev, rail.gpu)[-1] for rail in RAILS]
+    settings = SETTINGS.format(name="guest", folder="/run/slurm", gres="gpu:2", tasks="none")
+    script = SLURM.format(lab=lab, settings=settings, cards=" ".join(cards), policy=policy)
     cluster = shlex.join(["unshare", "--mount-proc", "--pid", "--fork", "sh", "-ec", script, "sh"])
-    step = ["srun", "--quiet", "--unbuffered", "--gres=gpu:1"]
+    step = ["srun", "--quiet", "--unbuffered", "--gres=gpu:2"]
     assert twin(guest, step, prefix=f"{cluster} {as_user(uid)}").made_up == []
 
 

@@ -64,6 +64,10 @@ def compare(
             path for path in seen.keys() | real.keys() if _is_in_both(posixpath.dirname(path), seen, real)
         ]
         found = [d for path in listed for d in _differences(path, real.get(path), seen.get(path))]
+        # What any served path is allowed needs no second look, and most differences are of that kind.
+        walk = Walk(seen, ())
+        allowed = [difference for difference in found if known_as(difference, walk)]
+        found = [difference for difference in found if not known_as(difference, walk)]
         for _ in range(_ROUNDS):
             found = _confirmed(found, inside, outside, served)
     report = Report(
@@ -71,7 +75,7 @@ def compare(
         files_read=sum("read" in facts for facts in seen.values()),
         tried_libudev="libudev" in seen[""] and "libudev" in real[""],
     )
-    _sort_into(report, sorted(found, key=lambda d: (d.path, d.aspect)), seen, view)
+    _sort_into(report, sorted(found + allowed, key=lambda d: (d.path, d.aspect)), seen, view)
     return report
 
 

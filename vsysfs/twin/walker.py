@@ -117,7 +117,7 @@ class _Walker:
 
     def __init__(self, to_read: list[str]) -> None:
         self._to_read = set(to_read)
-        self._udev = _udev_devices()
+        self._udev = functools.cache(_udev_devices)
         self._names = functools.cache(lambda folder: _attempt(os.listdir, f"/sys/{folder}"))
         #: The `st_dev` of vsysfs's own filesystems, and of the real sysfs.
         self._ours: set[int] = set()
@@ -158,8 +158,8 @@ class _Walker:
             facts["lists"] = isinstance(names, list)
             facts["names"] = names if facts["lists"] else []
             facts["link count"] = status.st_nlink
-            if self._udev is not None:
-                facts["libudev"] = full in self._udev
+            if (devices := self._udev()) is not None:
+                facts["libudev"] = full in devices
         elif stat.S_ISREG(status.st_mode):
             facts["opens to read"] = _opens(full, os.O_RDONLY)
             # A replayed host's files are plain ones, with their values' sizes and their maker's access.
