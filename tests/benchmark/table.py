@@ -24,7 +24,7 @@ class Row:
         return (
             *(self.title, figure(median(self.ours)), self.baseline, figure(median(self.theirs))),
             f"{median(ratios):.3g}",
-            f"{low:.3g} to {high:.3g}",
+            f"{low:.3g}-{high:.3g}",
         )
 
 
