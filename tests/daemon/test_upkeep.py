@@ -39,6 +39,19 @@ def test_what_a_job_mounts_for_itself_is_no_problem(node):
     assert node.has_its_view(container, 2)
 
 
+def test_the_hosts_dev_loses_nothing_when_a_container_mounts_it_over_its_own(node):
+    daemon = node.serve()
+    container = node.runtime.start(devices=node.devices.nodes([2], ["mlx5_2"]), binds=["/dev:/tmp"])
+    names = node.sandbox.sh("ls /dev /dev/infiniband")
+    node.sandbox.run([*as_root_in(container), "mount", "-o", "rbind", "/tmp", "/dev"])
+
+    daemon.cli("restart")
+
+    assert problems(daemon) == []
+    assert node.sandbox.sh("ls /dev /dev/infiniband") == names
+    assert container.ls(ADAPTERS) == {"mlx5_2"}
+
+
 @pytest.mark.parametrize("outer", ["runs", "has exited"])
 @pytest.mark.parametrize("kind", ["copy", "locked", "elsewhere"])
 def test_a_container_inside_a_container_has_its_view_again_after_a_stop_and_start(node, kind, outer):

@@ -45,6 +45,14 @@ def observe(target: Target) -> DevFound | None:
     return DevFound(dev, rdma, nodes, names)
 
 
+def is_the_hosts(target: Target, found: DevFound) -> bool:
+    """Return whether /dev shows the host's own filesystem, in which a change would reach every job."""
+    if (mount := target.table.top(found.path)) is None:
+        return False
+    with target.outside():
+        return mount.kind == "devtmpfs" or mount.device == os.stat("/dev").st_dev
+
+
 def our_folders(table: Table, dev: str) -> list[str]:
     """Return the folders at or below `dev` that are a tmpfs of any view, but not those in /dev/.pty."""
     return [

@@ -50,6 +50,8 @@ def observe(target: Target, goal: Plan | Detach, *, inner: bool) -> Found:
     if goal["rdma_nodes"] is not None:
         in_host_dev = None if goal["own_dev"] else host_dev.observe(target)
         in_dev = dev.observe(target) if in_host_dev or not inner else None
+        if in_dev and goal["own_dev"] and dev.is_the_hosts(target, in_dev):
+            in_dev = None  # the job has mounted it over the runtime's, and it stays as the job wants it
         found = found._replace(in_dev=in_dev, in_host_dev=in_host_dev)
     if inner:
         return found
