@@ -30,6 +30,15 @@ def test_a_cover_that_was_unmounted_is_put_back_and_reported(node):
     assert problems(daemon) == []
 
 
+def test_a_cover_that_is_unmounted_again_at_once_is_put_back_each_time(node):
+    node.serve()
+    container = node.start(2)
+    await_cover = f"until grep -q ' {ADAPTERS} ' /proc/1/mountinfo; do usleep 2000; done"
+    script = f"for _ in 1 2 3 4; do umount -l {ADAPTERS}; {await_cover}; done"
+    node.sandbox.run([*as_root_in(container), "sh", "-ec", script], timeout=30)
+    assert node.has_its_view(container, 2)
+
+
 def test_what_a_job_mounts_for_itself_is_no_problem(node):
     daemon = node.serve()
     container = node.start(2)

@@ -45,7 +45,7 @@ class _Job:
     #: The plan that was last reconciled, and whether the host or the record may have changed since.
     plan: Plan | None = None
     is_outdated: bool = True
-    #: The mounts that matter to a view, as they were just before that.
+    #: The mounts that matter to a view, as they were when they last needed no change.
     mounts: frozenset[int] | None = None
 
     def wake(self, *, outdated: bool = False) -> None:
@@ -200,11 +200,12 @@ class Upkeep:
         is_outdated, job.is_outdated = job.is_outdated, False
         mounts = await trio.to_thread.run_sync(_mounts_that_matter, record.process.pid)
         if (record := self.records.get(key)) and (is_outdated or mounts != job.mounts):
+            changed = False
             if record.outcome == "detached":
-                await self._take_view_out(key, 0)
+                changed = (await self._take_view_out(key, 0)).changed
             elif record.has_view:
-                await self._bring_view_up_to_date(job, record, has_new_mounts=mounts != job.mounts)
-            job.mounts = mounts
+                changed = await self._bring_view_up_to_date(job, record, has_new_mounts=mounts != job.mounts)
+            job.mounts = None if changed else mounts
         return True
 
     def _watch(self, job: _Job, record: Record) -> WatchedProcess:
@@ -231,7 +232,8 @@ class Upkeep:
         self.records.update_view(record.key, namespace=namespace, first_root=None)
         self.records.update(record.key, process=heir.process)
 
-    async def _bring_view_up_to_date(self, job: _Job, record: Record, *, has_new_mounts: bool) -> None:
+    async def _bring_view_up_to_date(self, job: _Job, record: Record, *, has_new_mounts: bool) -> bool:
+        """Return whether the mounter had to change anything."""
         assert record.view and record.process
         key, view, last_plan = record.key, record.view, job.plan
         users, is_new_here = [User.of(record.process)], not self.views.is_on_this_connection(key)
@@ -242,7 +244,7 @@ class Upkeep:
         elif is_new_here:  # only namespaces within the job are left
             self.views.take_sysfs(key, list(view.mount_points), None)
         if (now := self.records.get(key)) is None or now.view is None:
-            return
+            return False
 
         plan = self.views.plan(key)
         if plan != last_plan:
@@ -250,14 +252,14 @@ class Upkeep:
                 {user.namespace: user for user in [*await self._search.users_of(key), *users]}.values()
             )
         elif not has_new_mounts:
-            return
+            return False
         async with self._turns:
             outcome = await reconcile_each(self._mounter, now.view, users, lambda _: plan)
         job.plan = plan
 
         self.records.update_view(key, mounted=True)
         if (now := self.records.get(key)) is None:
-            return
+            return False
         if not view.mounted:
             self.note_late(now)
         elif is_new_here:
@@ -267,6 +269,7 @@ class Upkeep:
             text = f"container {record.title}: its view was unmounted from {folders}, and was put back"
             if self._problems.note_mended(key, text):
                 log.warning("%s", text)
+        return outcome.changed
 
     async def _mount_for_this_daemon(self, job: _Job, record: Record, rootfs: str) -> None:
         """Mount a view that is new, or whose covers are a dead daemon's, in its own namespace."""

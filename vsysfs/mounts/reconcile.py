@@ -121,4 +121,5 @@ def reconcile(target: Target, goal: Plan | Detach, *, inner: bool) -> Outcome:
     else:
         raise Failure("its mounts keep changing")
     could_be_busy = isinstance(goal, Detach) and goal.daemon == "answers" and not inner
-    return Outcome(found != first, put_back, could_be_busy and target.folder in view_folders(found.mounts))
+    changed = found != first or bool(put_back)  # someone may have unmounted those again already
+    return Outcome(changed, put_back, could_be_busy and target.folder in view_folders(found.mounts))
