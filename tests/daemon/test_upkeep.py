@@ -48,6 +48,19 @@ def test_what_a_job_mounts_for_itself_is_no_problem(node):
     assert node.has_its_view(container, 2)
 
 
+def test_a_job_can_unmount_its_own_bind_of_sys_piece_by_piece(sandbox, h100):
+    """Tools that build an image in a chroot do this."""
+    script = f"""
+        mkdir /run/chroot; mount --rbind /sys /run/chroot; ls /run/chroot/class/infiniband
+        umount -R /run/chroot/class/infiniband
+        vsysfs status --runtime-dir /run/own >/run/status
+        umount -R /run/chroot; ls {ADAPTERS}
+    """
+    argv = run_argv(sandbox, "rdma: [mlx5_3]", host=h100, options=["--runtime-dir", "/run/own"])
+    result = sandbox.run([*argv, "sh", "-ec", script])
+    assert (result.stdout, result.stderr) == ("mlx5_3\nmlx5_3\n", "")
+
+
 def test_the_hosts_dev_loses_nothing_when_a_container_mounts_it_over_its_own(node):
     daemon = node.serve()
     container = node.runtime.start(devices=node.devices.nodes([2], ["mlx5_2"]), binds=["/dev:/tmp"])

@@ -45,6 +45,8 @@ class _Job:
     #: The plan that was last reconciled, and whether the host or the record may have changed since.
     plan: Plan | None = None
     is_outdated: bool = True
+    #: The covers and bypasses that all of the job's binds of /sys were last given.
+    covers: object = None
     #: The mounts that matter to a view, as they were when they last needed no change.
     mounts: frozenset[int] | None = None
 
@@ -142,6 +144,7 @@ class Upkeep:
                 raise Failure("it has exited")
             if record.has_view and record.view and not record.view.mounted:
                 await self._mount_for_this_daemon(job, record, rootfs)
+                job.covers = job.plan and _covers_of(job.plan)
                 self.records.update_view(key, mounted=True, **({"first_root": None} if rootfs == "/" else {}))
 
     async def detach(self, reason: str, record: Record, patience: float) -> Outcome:
@@ -253,9 +256,11 @@ class Upkeep:
             )
         elif not has_new_mounts:
             return False
+        goal = plan.copy()
+        goal["only_at_sys"] = _covers_of(plan) == job.covers
         async with self._turns:
-            outcome = await reconcile_each(self._mounter, now.view, users, lambda _: plan)
-        job.plan = plan
+            outcome = await reconcile_each(self._mounter, now.view, users, lambda _: goal)
+        job.plan, job.covers = plan, _covers_of(plan)
 
         self.records.update_view(key, mounted=True)
         if (now := self.records.get(key)) is None:
@@ -305,6 +310,10 @@ class Upkeep:
         self._job(key).plan = None
         is_served = self.views.is_on_this_connection(key)
         return await take_view_out(self._mounter, record, users, "answers" if is_served else "dead", patience)
+
+
+def _covers_of(plan: Plan) -> object:
+    return plan["served"], plan["bypasses"], plan["grafts"]
 
 
 def _mounts_that_matter(pid: int) -> frozenset[int] | None:

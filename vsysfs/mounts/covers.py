@@ -251,7 +251,8 @@ class _Decider:
     def grafts(self) -> Iterator[Step]:
         covered = {self._site.path(m.point) for m in self._table.reachable(self._site.point)}
         missing = [path for path in self._plan["grafts"] if path not in {*self._found.shown, *covered}]
-        for parent in dict.fromkeys(map(dirname, missing)):
+        # Outer folders first. Else the mounts of an inner one would be buried, and `umount -R` would fail.
+        for parent in sorted(set(map(dirname, missing))):
             place = self._site.place(parent)
             under = self._table.top(place) if place and parent in self._found.shown else None
             if not place or not under or self._is_cover(under):

@@ -3,7 +3,7 @@
 The mounter is always of its caller's release, so these messages may change freely.
 """
 
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 from vsysfs.base.nodes import NodeFile
 
@@ -73,6 +73,9 @@ class Plan(TypedDict):
     spare_proc: bool
     #: /dev is the runtime's own tmpfs, so that nodes can simply be removed.
     own_dev: bool
+    #: Keep away from the job's own binds of /sys, as in a chroot. They have these covers already, and the job
+    #: could not unmount one while we looked at it or put its covers back.
+    only_at_sys: NotRequired[bool]
 
 
 class Detach(NamedTuple):

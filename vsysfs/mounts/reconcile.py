@@ -12,7 +12,7 @@ from vsysfs.base.errors import Failure
 from vsysfs.base.mountinfo import Mount
 from vsysfs.mounts import covers, detach, dev, host_dev, nvidia, proc, spares, unbind
 from vsysfs.mounts.lay import Lay
-from vsysfs.mounts.our_mounts import Table, view_folders
+from vsysfs.mounts.our_mounts import Table, view_folders, within
 from vsysfs.mounts.plan import Detach, Outcome, Plan
 from vsysfs.mounts.target import Step, Target
 
@@ -37,11 +37,14 @@ class Found(NamedTuple):
 def observe(target: Target, goal: Plan | Detach, *, inner: bool) -> Found:
     """Look at a namespace that we have entered. This changes no mount."""
     table = target.read_table()
-    sites = table.sites(target.folder, None if inner else target.kernel_fs("sysfs", "/sys"))
+    sys = None if inner else target.kernel_fs("sysfs", "/sys")
+    sites = table.sites(target.folder, sys)
     if isinstance(goal, Detach):  # whose daemon may not answer, so no path may lead into a cover
         found = Found(table.mounts, inner, [covers.SiteFound(site, {}, {}, [], [], []) for site in sites])
         in_proc = proc.ProcFound(path, {}) if (path := target.kernel_fs("proc", "/proc")) else None
         return found if inner else found._replace(in_dev=dev.observe(target), in_proc=in_proc)
+    if goal.get("only_at_sys"):
+        sites = [site for site in sites if within(site.point, sys or "/sys")]
     with target.at_view() as view:
         view_device = os.stat(view).st_dev  # a missing view must not pass for an empty one
     in_sys = [covers.observe(target, goal, site, view_device, inner=inner) for site in sites]
