@@ -1,11 +1,13 @@
 """A view belongs to every mount namespace that has it, and lasts until their last process has gone."""
 
+import signal
 import subprocess
 
 import pytest
 
-from tests.daemon.node import Inner, as_root_in
+from tests.daemon.node import Inner, as_root_in, frozen
 from tests.support.mounted import processes, run_argv
+from tests.support.sandbox import VSYSFS
 from tests.support.wait import wait_for
 
 ADAPTERS = "/sys/class/infiniband"
@@ -112,6 +114,24 @@ def test_detach_mends_a_container_inside_one_that_has_exited(node, state):
     daemon.stop()
     assert inner.sh("ls /sys/bus/pci/devices >/dev/null 2>&1; echo $?") == "0"
     assert "no container has a view" in daemon.cli("detach", "--all").stdout
+
+
+def test_nothing_waits_for_a_container_that_ended_while_others_were_detached(node):
+    daemon = node.serve()
+    first, second = node.start(2), node.start(3)
+    [mounter] = (pid for pid, words in processes(node.sandbox).items() if "mounts.mounter" in words)
+    second_pid = second.pid
+    daemon.status()
+    with frozen(node.sandbox, mounter):
+        detach = node.sandbox.popen([VSYSFS, "detach", "--all"], stdout=subprocess.DEVNULL)
+        wait_for(lambda: f"{first.id}: detached" in daemon.log, "the first container's turn")
+        node.sandbox.kill(second_pid, signal.SIGKILL)
+        wait_for(lambda: f"{second.id}: released" in daemon.log, "the second container to end")
+    assert detach.wait(30) == 0
+
+    # The daemon gives its containers 3 s to catch up before it answers.
+    ask = "import vsysfs.base.control as c; print(c.request('/run/vsysfs', {'op': 'status'}, timeout=2.5))"
+    wait_for(lambda: node.python(ask, check=False), "an answer that has waited for nobody")
 
 
 def test_podmans_pause_process_does_not_keep_a_view_and_is_ended(sandbox, h100):

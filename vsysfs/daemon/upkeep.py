@@ -97,7 +97,8 @@ class Upkeep:
             self.note_missed(record, LATE)
 
     def _job(self, key: str) -> _Job:
-        return self._jobs.setdefault(key, _Job())
+        """Return a record's job. That of one which has ended is not kept, or `catch_up` would wait for it."""
+        return self._jobs.setdefault(key, _Job()) if self.records.get(key) else _Job()
 
     def end(self, key: str) -> None:
         """Drop a record, with its view and its problems."""
