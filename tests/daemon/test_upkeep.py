@@ -116,6 +116,22 @@ def test_detach_mends_a_container_inside_one_that_has_exited(node, state):
     assert "no container has a view" in daemon.cli("detach", "--all").stdout
 
 
+def test_a_detach_that_failed_is_a_problem_until_the_daemon_has_finished_it(node):
+    daemon = node.serve()
+    container = node.start(2)
+    daemon.status()
+    [mounter] = (pid for pid, words in processes(node.sandbox).items() if "mounts.mounter" in words)
+    node.sandbox.sh(f"prlimit --pid {mounter} --nofile=12:")
+
+    assert "not detached" in daemon.cli("detach", container.id, check=False).stdout
+
+    [problem] = wait_for(lambda: problems(daemon), "the failure to be listed")
+    assert f"{container.id}: its mounts could not be taken out" in problem
+    node.sandbox.sh(f"prlimit --pid {mounter} --nofile=1024:")
+    wait_for(lambda: not problems(daemon), "the daemon to try again")
+    assert "mlx5_2" not in container.ls(ADAPTERS)
+
+
 def test_nothing_waits_for_a_container_that_ended_while_others_were_detached(node):
     daemon = node.serve()
     first, second = node.start(2), node.start(3)

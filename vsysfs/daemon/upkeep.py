@@ -153,7 +153,11 @@ class Upkeep:
         job = self._job(record.key)
         async with job.lock:
             self._note_detached(record.key, reason)
-            return await self._take_view_out(record.key, patience)
+            try:
+                return await self._take_view_out(record.key, patience)
+            except (Failure, OSError):
+                job.wake(outdated=True)  # the loop tries again, and reports it until that succeeds
+                raise
 
     # The loop
 
@@ -177,9 +181,8 @@ class Upkeep:
         except Exception as error:
             job.is_outdated = True
             if record := self.records.get(key):
-                text = (
-                    f"container {record.title}: its mounts could not be brought up to date: {describe(error)}"
-                )
+                work = "taken out" if record.outcome == "detached" else "brought up to date"
+                text = f"container {record.title}: its mounts could not be {work}: {describe(error)}"
                 is_dead = record.has_view and not self.views.is_on_this_connection(key)
                 problem = fault(text) if is_dead else Problem(text)
                 if problem != self._problems.get(key, "mounts"):
