@@ -154,3 +154,17 @@ def test_a_new_daemon_names_the_containers_whose_state_was_lost_with_the_old_one
     assert problem.startswith(f"problem: process {container.pid} ")
     container.remove()
     assert daemon.status()["problems"] == []
+
+
+def test_a_view_whose_state_was_lost_is_no_problem_once_it_was_detached_between_two_daemons(node):
+    daemon = node.serve()
+    container = node.start(0)
+    node.kill_everything(daemon)
+    node.sandbox.sh("rm -r /run/vsysfs")
+    daemon = node.serve()
+    assert daemon.status()["degraded"]
+    daemon.stop()
+
+    assert f"pid-{container.pid}: detached" in daemon.cli("detach", "--all").stdout
+
+    assert node.serve().status()["problems"] == []

@@ -103,11 +103,13 @@ def _still_running(records: list[Record]) -> list[Record]:
 def _mark_as_detached(runtime_dir: str, record: Record) -> None:
     """Tell every daemon to leave it alone. A failure to do so is no reason to keep a job from its /sys."""
     marked = file_name(record.key, detached=True)
-    if record.outcome == "stranded" or Path(runtime_dir, marked).exists():
+    if Path(runtime_dir, marked).exists():
         return
     try:
         os.rename(Path(runtime_dir, file_name(record.key, detached=False)), Path(runtime_dir, marked))
-    except FileNotFoundError:  # it is of version 1
+    except FileNotFoundError:  # it is of version 1, or was found only by its mounts
+        if record.outcome == "stranded":
+            return
         try:
             write_copy(runtime_dir, marked, as_detached(record).pack())
         except OSError:
