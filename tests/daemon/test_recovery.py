@@ -110,6 +110,20 @@ def test_after_a_typo_in_the_policy_a_new_daemon_goes_on_with_the_last_good_one(
     assert problem.startswith("the old policy stays in force") and "macth" in problem
 
 
+def test_after_a_typo_in_the_limit_a_node_and_its_containers_have_their_views_again(node):
+    first = node.serve("--node", policy="limit: {gpus: [2], rdma: [mlx5_2]}")
+    container = node.start(2)
+    first.stop()
+    first.policy_file.write_text("limit: {gpus: [2], rdma: [mlx5_222]}")
+
+    daemon = node.serve("--node", "--policy", first.policy_file)
+
+    assert node.sandbox.sh("ls /sys/class/infiniband") == "mlx5_2\n"
+    assert node.has_its_view(container, 2)
+    [problem] = daemon.status()["problems"]
+    assert "mlx5_222" in problem
+
+
 def test_with_no_good_policy_at_all_only_new_containers_with_devices_fail_and_only_until_there_is_one(node):
     first = node.serve()
     container = node.start(2)

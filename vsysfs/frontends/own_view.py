@@ -5,6 +5,7 @@ import os
 import time
 from dataclasses import replace
 
+from vsysfs.base.errors import Failure, describe
 from vsysfs.base.processes import ProcessId, mount_namespace, pid_of
 from vsysfs.base.typed_json import from_json
 from vsysfs.daemon.decider import Decider
@@ -29,7 +30,8 @@ def only_record(settings: Settings, records: Records, owner: int | None) -> Reco
 def node_record(decider: Decider, records: Records, keeper_pid: int) -> Record | None:
     """Return the record that puts the policy's `limit` on the daemon's own mount namespace.
 
-    If an earlier daemon has left one, that goes on with the new limit. Raises Failure.
+    If an earlier daemon has left one, that goes on with the new limit or, if the policy is bad, as it is.
+    Raises Failure.
     """
     from vsysfs.policy.selection.decide import assign_limit
 
@@ -37,13 +39,17 @@ def node_record(decider: Decider, records: Records, keeper_pid: int) -> Record |
     earlier = next(
         (r for r in records if r.view and (r.view.origin, r.view.namespace) == ("node", here)), None
     )
-    if (
-        earlier and decider.policies.loaded is None
-    ):  # the policy is bad, and the view must return all the same
+    if earlier and decider.policies.loaded is None:
         return None
     machine, policy = decider.machine, decider.policies.current
     inventory = machine.with_port_states(None)
-    assignment = assign_limit(policy, machine.host, inventory, os.environ)
+    try:
+        assignment = assign_limit(policy, machine.host, inventory, os.environ)
+    except Failure as error:
+        if earlier is None:
+            raise
+        log.error("the node keeps its view as it was: %s", describe(error))
+        return None
     if earlier and earlier.view:
         return replace(earlier, view=replace(earlier.view, assignment=assignment))
     if policy.audit:
