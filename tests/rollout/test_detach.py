@@ -143,7 +143,7 @@ def test_it_is_logged_and_listed_and_no_daemon_attaches_it_again(sandbox, engine
 def test_what_is_open_in_the_view_works_on(sandbox, engine, serve, devices):
     daemon = serve()
     container = engine.start(devices=devices.nodes([2], ["mlx5_2"]))
-    script = "cd /sys/class/infiniband/mlx5_2; exec 3<node_type; echo open; read _; cat - ports/1/state <&3"
+    script = "cd /sys/class/infiniband; exec 3<mlx5_2/node_type; echo open; read _; cat <&3; ls"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     holder = sandbox.popen([*engine.argv, "exec", container.id, "sh", "-ec", script], **pipes)
     assert holder.stdout.readline() == "open\n"
@@ -151,7 +151,7 @@ def test_what_is_open_in_the_view_works_on(sandbox, engine, serve, devices):
     assert "works until the daemon stops" in detach(daemon, container.id).stdout
 
     assert container.ls("/sys/class/infiniband") == set()
-    assert holder.communicate("\n")[0] == "1: CA\n4: ACTIVE\n"
+    assert holder.communicate("\n")[0] == "1: CA\nmlx5_2\n"
 
 
 @pytest.mark.on_request

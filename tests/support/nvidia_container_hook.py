@@ -53,9 +53,14 @@ def instructions_to_allow(rdev):
 
 
 def allow_in_cgroup(pid, rdevs):
-    """Replace each device filter of the process's cgroup2 with one that first allows these devices."""
-    path = re.search(r"^0::(.*)", Path(f"/proc/{pid}/cgroup").read_text(), re.MULTILINE)[1]
-    cgroup = os.open(f"/sys/fs/cgroup{path}", os.O_RDONLY)
+    """Add these devices to the process's cgroup. In cgroup2 that takes a new copy of each device filter."""
+    paths = dict(line.split(":", 2)[1:] for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines())
+    if not Path("/sys/fs/cgroup/cgroup.controllers").exists():
+        for rdev in rdevs:
+            rule = f"c {os.major(rdev)}:{os.minor(rdev)} rw"
+            Path(f"/sys/fs/cgroup/devices{paths['devices']}/devices.allow").write_text(rule)
+        return
+    cgroup = os.open(f"/sys/fs/cgroup{paths['']}", os.O_RDONLY)
     ids = (ctypes.c_uint32 * 64)()
     bpf(PROG_QUERY, "II8xQI", cgroup, DEVICE_HOOK, ctypes.addressof(ids), len(ids))
     for old in [bpf(PROG_GET_FD_BY_ID, "I", number) for number in ids if number]:
