@@ -162,3 +162,16 @@ def test_a_narrower_run_inside_takes_no_node_from_the_outer_job(sandbox, h100, h
 
     assert inside == "/dev/dri/renderD130 /dev/infiniband/rdma_cm /dev/infiniband/uverbs5 /dev/nvidia5"
     assert after == before and len(before.split()) == 7
+
+
+@both
+def test_a_replayed_host_brings_its_driver_to_a_machine_with_none(sandbox, user):
+    host = small_host(sandbox.folder)
+    own = inventory_of(host).gpus[0]
+
+    job = Job(sandbox, host, user)
+
+    assert {name for name in job.nodes() if "caps" not in name} == {*CONTROL, f"nvidia{own.minor}"}
+    assert job.words("ls /proc/driver/nvidia/gpus") == [own.address]
+    assert job.words("unshare -Urpf --mount-proc echo nested") == ["nested"]
+    assert "nvidia" not in sandbox.sh("ls /dev /proc/driver")

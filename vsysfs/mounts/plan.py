@@ -32,6 +32,13 @@ class PlannedNode(TypedDict):
     mode: int
 
 
+class ReplayedDriver(TypedDict):
+    """NVIDIA's driver as a replayed host had it: see replayed.py."""
+
+    proc: str  # that host's proc/
+    nodes: dict[str, int]  # device numbers, by their paths below /dev
+
+
 class Plan(TypedDict):
     """What a mount namespace must show to have its view. Applying a plan again changes nothing."""
 
@@ -40,6 +47,8 @@ class Plan(TypedDict):
     #: A replayed host's own devices/, and the names of it and its neighbours that are to be bound in first.
     replayed_devices: str | None
     replayed_tops: list[str]
+    #: For a job whose /dev and /proc no runtime has filled.
+    replayed_driver: NotRequired[ReplayedDriver | None]
     #: Folders of /sys to cover with the view's. A new id makes a new plan.
     served: dict[str, FolderId | None]
     #: Paths within the covers on which the real ones go back. Covers and bypasses may nest to any depth.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from vsysfs.base.errors import Failure
 from vsysfs.base.mountinfo import Mount
-from vsysfs.mounts import covers, detach, dev, host_dev, nvidia, proc, spares, unbind
+from vsysfs.mounts import covers, detach, dev, host_dev, nvidia, proc, replayed, spares, unbind
 from vsysfs.mounts.lay import Lay
 from vsysfs.mounts.our_mounts import Table, view_folders, within
 from vsysfs.mounts.plan import Detach, Outcome, Plan
@@ -32,6 +32,8 @@ class Found(NamedTuple):
     in_host_dev: host_dev.HostDev | None = None
     in_proc: proc.ProcFound | None = None
     nvidia_params: str | None = None
+    #: The plan has a replayed host's driver, and the namespace has none yet.
+    awaits_driver: bool = False
 
 
 def observe(target: Target, goal: Plan | Detach, *, inner: bool) -> Found:
@@ -58,7 +60,11 @@ def observe(target: Target, goal: Plan | Detach, *, inner: bool) -> Found:
         found = found._replace(in_dev=in_dev, in_host_dev=in_host_dev)
     if inner:
         return found
-    return found._replace(in_proc=proc.observe(target, goal), nvidia_params=nvidia.observe(goal))
+    return found._replace(
+        in_proc=proc.observe(target, goal),
+        nvidia_params=nvidia.observe(goal),
+        awaits_driver=bool(goal.get("replayed_driver")) and replayed.lacks_driver(),
+    )
 
 
 def steps(found: Found, goal: Plan | Detach) -> list[Step]:
@@ -86,6 +92,9 @@ def _dev_steps(table: Table, found: Found, in_dev: dev.DevFound, plan: Plan) -> 
         yield from host_dev.steps(table, in_dev, host, plan) if host else ()
         return
     additions = list(nvidia.missing_nodes(params, [*names, *host.host], plan)) if params and host else []
+    if found.awaits_driver and host and (driver := plan.get("replayed_driver")):
+        nodes = {path: rdev for path, rdev in driver["nodes"].items() if not dev.is_hidden(rdev, plan)}
+        additions += [replayed.AddNodes(nodes), replayed.BindProc(driver["proc"])]
     for step in dev.steps(table, in_dev, plan, adds_to_dev=bool(additions)):
         yield step
         if isinstance(step, dev.CopyFolder) and step.is_dev and host and "loop-control" in host.host:

@@ -39,7 +39,7 @@ def steps(table: Table, sys: str, proc: str | None, plan: Plan) -> Iterator[Step
     ]
     if (plan["served"] or plan["replayed_tops"]) and _was_bare(table, "sysfs", sys, plan["folder"], coming):
         wanted["sysfs"] = sys
-    if proc and plan["spare_proc"] and any(plan["hidden_in_proc"].values()):
+    if proc and plan["spare_proc"] and (any(plan["hidden_in_proc"].values()) or plan.get("replayed_driver")):
         # What is mounted on /proc for a replayed host stands for its drivers' own folders.
         may_have = plan["replayed_tops"] or _was_bare(table, "proc", proc, plan["folder"])
         wanted |= {"proc": proc} if may_have else {}

@@ -6,10 +6,10 @@ from collections.abc import Collection
 from functools import cached_property
 
 from vsysfs.base.runtime_dir import in_user_namespace
-from vsysfs.host.inventory import Gpu
+from vsysfs.host.inventory import Gpu, Inventory
 from vsysfs.host.tree import Host, Tree
-from vsysfs.mounts import host_dev
-from vsysfs.mounts.plan import FolderId, Plan, PlannedNode
+from vsysfs.mounts import host_dev, replayed
+from vsysfs.mounts.plan import FolderId, Plan, PlannedNode, ReplayedDriver
 from vsysfs.policy.topology.pci_tree import RebuiltTree
 from vsysfs.view.bypasses import Mounts, lay_out, outermost
 from vsysfs.view.covers import CLASS_NET, Setting, choose_served, is_guarded
@@ -21,8 +21,8 @@ from vsysfs.view.scope import DeviceLayout
 from vsysfs.view.view import View
 
 #: What a replayed host replaces of this machine's /sys.
-_REPLAYED_TOPS = ("block", "bus", "class", "dev", "devices", "module")
-_REPLAYED_IN_KERNEL = ("kernel/irq", "kernel/iommu_groups", "kernel/pci_switch_link", MEMORY_PEERS)
+REPLAYED_TOPS = ("block", "bus", "class", "dev", "devices", "module")
+REPLAYED_IN_KERNEL = ("kernel/irq", "kernel/iommu_groups", "kernel/pci_switch_link", MEMORY_PEERS)
 _INTERFACES = (CLASS_NET, VIRTUAL_NET)
 
 
@@ -35,7 +35,7 @@ class Planner:
         self._inventory = inventory = layout.inventory
         # A replayed host's files can be bound in as they are, if everyone can read them.
         bindable = not host.live and host.true_modes and all(map(host.sys.exists, _INTERFACES))
-        self._bound = [top for top in _REPLAYED_TOPS if bindable and host.sys.exists(top)]
+        self._bound = [top for top in REPLAYED_TOPS if bindable and host.sys.exists(top)]
         self.managed_nodes = frozenset(node.rdev for node in {*inventory.nodes} - {*inventory.control_nodes})
         self._mentions: dict[RebuiltTree | None, Mentions] = {}
         # The jobs of a daemon that is not the host's root cannot be, and a replayed host is read-only.
@@ -58,7 +58,7 @@ class Planner:
 
     def _replayed_mounts(self, view: View, mentions: Mentions, setting: Setting) -> Mounts:
         """Also serve what cannot be bound in, and give a container its own interfaces back."""
-        whole = {*(top for top in _REPLAYED_TOPS if top not in self._bound), *_REPLAYED_IN_KERNEL}
+        whole = {*(top for top in REPLAYED_TOPS if top not in self._bound), *REPLAYED_IN_KERNEL}
         if not self._bound:
             return Mounts(sorted(whole), {})
         served = choose_served(view, mentions, setting)
@@ -119,6 +119,7 @@ class Planner:
             folder=folder,
             replayed_devices=f"{self._host.folder}/sys/devices" if self._bound else None,
             replayed_tops=self._bound,
+            replayed_driver=None if container or own_dev else replayed_driver(self._host, inventory),
             served=served,
             bypasses=bypasses,
             read_only=list(read_only),
@@ -140,6 +141,14 @@ class Planner:
             hidden_in_proc=in_proc,
             own_dev=own_dev,
         )
+
+
+def replayed_driver(host: Host, inventory: Inventory) -> ReplayedDriver | None:
+    """Return None for a live host, and for one without NVIDIA's driver."""
+    if host.live or not (host.proc and host.proc.exists(replayed.DRIVER)):
+        return None
+    nodes = {node.path: node.rdev for node in inventory.nodes if node.path.startswith("nvidia")}
+    return ReplayedDriver(proc=f"{host.folder}/proc", nodes=nodes)
 
 
 def _all_virtual(sysfs: Tree) -> bool:
