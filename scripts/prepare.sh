@@ -8,8 +8,8 @@ umask 022 # the tests run the installed code as another user too
 product_packages=(fuse3 gcc libc6-dev libfuse3-dev libudev1 pkg-config python3-dev python3-venv)
 test_packages=(
     busybox-static containernetworking-plugins crun git hwloc-nox ibverbs-providers ibverbs-utils
-    infiniband-diags iproute2 libibverbs-dev libopenmpi-dev lxcfs make openmpi-bin pciutils podman procps runc
-    runsc slirp4netns systemd ucx-utils uidmap util-linux
+    infiniband-diags iproute2 libfabric-bin libibverbs-dev libopenmpi-dev lxcfs make openmpi-bin pciutils podman
+    procps runc runsc slirp4netns systemd ucx-utils uidmap util-linux
 )
 
 fail() {

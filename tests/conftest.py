@@ -21,8 +21,10 @@ NOT_FAST = (
     "mount",
     "rollout",
     "nccl",
+    "nvidia",
     "release",
     "upgrade",
+    "verify",
     "test_packaging.py",
 )
 

@@ -25,6 +25,7 @@ ORDER = [
     "launch",
     "engines",
     "report",
+    "verify",
     "cli",
 ]
 

@@ -25,11 +25,11 @@ from tests.support.oci import Runtime
 from tests.support.policies import Machine
 from tests.support.sandbox import Sandbox
 from vsysfs.policy.selection.grants import nodes_of
+from vsysfs.verify.programs.nccl import LOGGING
 
 RANKS = Path(__file__).with_name("ranks.py")
 VARIABLES = {
-    "NCCL_DEBUG": "INFO",
-    "NCCL_DEBUG_SUBSYS": "INIT,GRAPH,NET,P2P,SHM",
+    **LOGGING,
     "NCCL_SOCKET_IFNAME": "=lo",
     # These need more of CUDA than the double has.
     "NCCL_CUMEM_ENABLE": "0",

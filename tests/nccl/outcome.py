@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from xml.etree import ElementTree
 
+from vsysfs.verify.programs.nccl import adapters_in, graphs_in, transports_in
+
 # "Channel 03/1 : 0[0] -> 2[0] [send] via NET/IB/1/GDRDMA/Shared"
 _TO_NETWORK = re.compile(
     r"Channel \d+/(?P<kind>\d) : (?P<sender>\d+)\S+ -> (?P<receiver>\d+)\S+ \[(?P<direction>send|receive)\] "
     r"via NET/(?P<network>\w+)/(?P<number>\d+)(?P<gpudirect>\S*GDRDMA)?"
 )
-# "Channel 00/0 : 1[1] -> 0[0] via P2P/direct pointer"
-_WITHIN_NODE = re.compile(r"Channel \S+ : (\d+)\S+ -> (\d+)\S+ via (P2P|SHM)")
 # "GPU/0-44000 :GPU/0-44000 (0/5000.0/LOC) GPU/0-5b000 (2/370.8/NVL) ..."
 _PATHS_FROM_GPU = re.compile(r"(GPU/\S+) :(.*)")
 _PATH = re.compile(r"((?:GPU|NVS|CPU)/\S+) \((\S+)\)")
@@ -78,14 +78,14 @@ def read_outcome(folder, gpus, exit_statuses):
         warnings={line for line in re.findall(r"WARN (.*)", text) if not _EXPECTED_WARNING.search(line)},
         topology=_topology(ElementTree.parse(dump).getroot()) if dump.exists() else set(),
         paths={(gpu, *path) for gpu, rest in _PATHS_FROM_GPU.findall(text) for path in _PATH.findall(rest)},
-        graphs=set(re.findall(r"Pattern \d.*", text)),
+        graphs=graphs_in(text),
         connections={connection for log in logs for connection in _connections(log, gpus)},
-        transports=set(_WITHIN_NODE.findall(text)),
+        transports=transports_in(text),
     )
 
 
 def _connections(log, gpus):
-    names = _adapter_names(log)
+    names = adapters_in(log)
     for found in _TO_NETWORK.finditer(log):
         yield Connection(
             gpu=gpus[int(found["sender" if found["direction"] == "send" else "receiver"])],
@@ -94,13 +94,6 @@ def _connections(log, gpus):
             direction=found["direction"],
             collective=found["kind"] == "0",
         )
-
-
-def _adapter_names(log):
-    """By NCCL's number. It lists them as "Using [0]mlx5_2:1/IB [1]mlx5_3:1/IB", and may fuse some later."""
-    fused = re.findall(r"Made virtual device \[(\d+)\] name=(\S+)", log)
-    listed = re.findall(r" \[(\d+)\]=?([^/ ]+)/", " ".join(re.findall(r"NET/IB : Using.*", log)))
-    return {number: "+".join(sorted(name.removesuffix(":1").split("+"))) for number, name in fused + listed}
 
 
 def _topology(root):

@@ -13,7 +13,7 @@ _MODULES = {
     "capture": "hosts", "cdi": "policies", "check": "policies", "demo": "hosts", "devices": "hosts",
     "doctor": "hosts", "env": "libraries", "explain": "explain", "install": "install", "uninstall": "install",
     "schema": "policies", "mount": "serving", "run": "serving", "serve": "serving", "status": "status",
-    "restart": "status", "detach": "detach", "topo": "libraries",
+    "restart": "status", "detach": "detach", "topo": "libraries", "verify": "verify",
 }  # fmt: skip
 
 

@@ -1,0 +1,65 @@
+"""A program that runs commands where it is: in a view, or outside. `Place` starts it.
+
+It takes a line of JSON for each command, and answers with one. So a view is made once for all the programs
+that are tried in it, and their times leave its making out. It needs only the standard library.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import IO
+
+_GRACE_SECONDS = 3
+_KEPT_BYTES = 32 << 20
+
+
+def run(command: Sequence[str], variables: Mapping[str, str | None], deadline: float) -> dict[str, object]:
+    """Return the fields of a `Result`. A variable whose value is None is unset."""
+    environ = {name: value for name, value in {**os.environ, **variables}.items() if value is not None}
+    # Files and not pipes, which a process that the command leaves behind would hold open.
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        start, status = time.monotonic(), None
+        try:
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, env=environ, process_group=0
+            )
+        except OSError as error:
+            return {"status": 126, "output": "", "errors": f"{command[0]}: {error.strerror}", "seconds": 0}
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                status = process.wait(deadline)
+            seconds = time.monotonic() - start
+        finally:
+            _end(process)
+        return {"status": status, "output": _text(output), "errors": _text(errors), "seconds": seconds}
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """End what is left of a command. A launcher such as mpirun gets a moment to end its ranks."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, number)
+            process.wait(_GRACE_SECONDS)
+
+
+def _text(file: IO[bytes]) -> str:
+    file.seek(max(file.seek(0, os.SEEK_END) - _KEPT_BYTES, 0))
+    return file.read().decode(errors="replace")
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    print("{}", flush=True)
+    for line in sys.stdin:
+        print(json.dumps(run(**json.loads(line))), flush=True)
+
+
+if __name__ == "__main__":
+    main()
