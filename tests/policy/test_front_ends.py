@@ -51,14 +51,46 @@ def test_a_nearer_front_end_does_not_beat_the_rail(machine, front, rdma):
         d.Switch((d.Switch((GPU, d.Nic("Ethernet", ibdev="front"))), rail(2))),
         d.Switch((GPU, FRONT_ENDS["fast bond"])),
         d.Switch((GPU, rail(2), d.Nic("Ethernet", BLUEFIELD, 800, link=(64.0, 16), ibdev="front"))),
+        d.Switch((GPU, rail(2), d.Nic("Ethernet", gbps=800, link=(64.0, 16), ibdev="front"))),
     ],
-    ids=["a twin of the rail that is down", "a nearer twin", "the rail is gone", "faster than the rail"],
+    ids=["a twin of the rail that is down", "a nearer twin", "the rail is gone", "faster", "a faster twin"],
 )
 def test_where_it_cannot_tell_it_warns(machine, switch, rdma):
     host = with_gpu_2_on(machine, switch)
     found = host.view(f"gpus: 2, rdma: {rdma}")
     assert "front" in found.doubt and "must guess" in found.doubt
-    assert not host.view(f"gpus: 3, rdma: {rdma}").doubt
+    other = host.view(f"gpus: 3, rdma: {rdma}")
+    assert bool(other.doubt) == ("front" in host.shown(other))
+
+
+FRONT = d.Nic("Ethernet", BLUEFIELD, ibdev="front")
+
+
+@EVERY_FORM
+@pytest.mark.parametrize(
+    "switches",
+    [
+        [(GPU, d.Nic(down=(0,)), FRONT), (GPU, d.Nic(), d.Nic("Ethernet", BLUEFIELD))],
+        [(GPU, rail(0, down=(0,)), FRONT), (GPU, rail(1), d.Nic("Ethernet", BLUEFIELD))],
+        [(GPU, d.Nic(gbps=200), FRONT), (GPU, d.Nic(gbps=200), d.Nic("Ethernet", BLUEFIELD))],
+        [(GPU, GPU, rail(0, down=(0,))), (FRONT,)],
+        [(GPU, GPU, d.Nic("Ethernet", ibdev="front"), rail(0)), (GPU, GPU, rail(1))],
+    ],
+    ids=["InfiniBand is down", "RoCE is down", "InfiniBand is slower", "the only rail is down", "pairs"],
+)
+def test_it_warns_where_a_card_that_it_takes_may_be_the_front_end(machine, switches, rdma):
+    host = machine(*(on_root(d.Switch(cards), bus=0x20 * n) for n, cards in enumerate(switches)))
+    found = host.view(f"gpus: 0, rdma: {rdma}")
+    assert "front" in found.doubt and "must guess" in found.doubt
+
+
+@pytest.mark.parametrize(
+    "spare", [d.Nic("Ethernet", BLUEFIELD, down=(0,)), d.Nic("Ethernet", BLUEFIELD, 100)]
+)
+def test_an_uncabled_or_slow_card_beside_each_rail_is_no_cause_to_warn(machine, spare):
+    host = machine(on_root(*(d.Switch((GPU, rail(n), spare)) for n in range(2))))
+    found = host.view("gpus: 0, rdma: nearest")
+    assert (host.shown(found), found.doubt) == ([0, "rail0"], "")
 
 
 @pytest.mark.parametrize(("gbps", "cards"), [(400, 1), (400, 2), (800, 1)])

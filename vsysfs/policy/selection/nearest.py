@@ -8,11 +8,9 @@ from vsysfs.host.gids import read_gids
 from vsysfs.host.inventory import Gpu, Inventory, Port, PortId, Use
 from vsysfs.host.tree import Tree
 from vsysfs.policy.file.values import ALL_NEAREST
-from vsysfs.policy.file.wording import listed
-from vsysfs.policy.selection.rails import FAR_FASTER, Preference, Rails, Rank
+from vsysfs.policy.selection.rail_doubts import doubts_about
+from vsysfs.policy.selection.rails import Preference, Rails, Rank
 from vsysfs.policy.topology.topology_file import Topology
-
-_GUESSES = "so `nearest` must guess; say which are with `link_layer`, `pci_id` or `exclude`"
 
 
 class Choice(NamedTuple):
@@ -81,37 +79,8 @@ def nearest(
         if port.id in chosen
     }
     return Choice(
-        reasons, [*doubts, *_doubts([port for port in ports if port.id in chosen], preferences, rails)]
+        reasons, [*doubts, *doubts_about([port for port in ports if port.id in chosen], preferences, rails)]
     )
-
-
-def _doubts(taken: Sequence[Port], preferences: Mapping[str, Preference], rails: Rails) -> Iterator[str]:
-    """Yield the warnings about a choice. `preferences` has those of the view's GPUs."""
-    firsts = [each.best[0] for each in preferences.values()]
-    strangers = [port.label for port in taken if rails.is_stranger(port)]
-    fastest = max(rails.ports, key=rails.bandwidth)
-    slow = sorted(
-        {p.label for p in firsts if 0 < rails.bandwidth(p) * FAR_FASTER <= rails.bandwidth(fastest)}
-    )
-    if rivals := list(dict.fromkeys(port.label for each in preferences.values() for port in each.rivals)):
-        yield f"{listed(rivals)} are equally fast and near but may not all be rails, {_GUESSES}"
-    elif len({rails.family(port).fabric for port in taken}) > 1:
-        fabrics = [f"{port.label} ({rails.family(port).fabric})" for port in taken]
-        yield f"{listed(fabrics)} are on different fabrics, and may not all be rails, {_GUESSES}"
-    elif strangers:
-        yield f"unlike the cards beside most GPUs, {listed(strangers)} may not be rails, {_GUESSES}"
-    elif len({rails.family(port)[:-1] for port in firsts}) > 1:
-        yield f"{listed([port.label for port in taken])} differ, and may not all be rails, {_GUESSES}"
-    if slow and all(rails.bandwidth(port) < rails.bandwidth(fastest) for port in taken):
-        yield (
-            f"`nearest` takes {listed(slow)}, though the farther {fastest.label} has four times the "
-            "bandwidth or more; if that is wrong, add `min_rate`"
-        )
-    if switches := list(dict.fromkeys(port.adapter.name for port in taken if port.adapter.switchdev)):
-        yield (
-            f"`nearest` takes {listed(switches)}, whose card is in switchdev mode, since no VF can serve; "
-            "NCCL may fail on such an adapter, so give the job a VF, or name its ports"
-        )
 
 
 def is_for_jobs(port: Port) -> bool:

@@ -104,6 +104,9 @@ class Rails:
             self._families[port.id] = Family(port.link_layer or by_class, model, functions, bool(near))
         return self._families[port.id]
 
+    def standing(self, port: Port) -> Standing:
+        return self._standings[self.family(port)]
+
     def preference(self, gpu: Gpu) -> Preference:
         tied = self._tied(gpu, self.ports)
         passed_over: set[Family] = set()
@@ -186,7 +189,7 @@ class Rails:
     def _has_odd_card(self, tied: Sequence[Port]) -> bool:
         """Whether ports of one family seem to include a front-end or storage card of the rails' own model.
 
-        Rails divide evenly among their GPUs.
+        Rails divide evenly among their GPUs, or the GPUs among the rails.
         """
         slots = set(map(self._slot, tied))
         if len(slots) == 1:
@@ -195,7 +198,8 @@ class Rails:
         standing = self._standings[family]
         gpus = standing.gpus or len(self.gpus) or 1
         offered = {self._slot(port) for port in self.ports if self.family(port) == family}
-        return len(offered) == standing.cards > gpus and standing.cards % gpus > 0
+        fewer, more = sorted((standing.cards, gpus))
+        return len(offered) == standing.cards and more % fewer > 0
 
     @cached_property
     def _functions_per_slot(self) -> Counter[str]:
