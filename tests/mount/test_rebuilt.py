@@ -9,8 +9,9 @@ import pytest
 
 from tests.mount.test_programs import outputs, places
 from tests.support.audit import snapshot_of_view
-from tests.support.guests import GUESTS
+from tests.support.guests import GUESTS, paired
 from tests.support.mounted import on_host, run_argv, write_policy
+from tests.support.nvidia import inventory_of
 from tests.support.sandbox import VSYSFS
 from vsysfs.host.sim import description as d
 from vsysfs.host.sim.builder import build
@@ -82,6 +83,21 @@ def check_no_distance_is_worse(sandbox, host, top):
 @pytest.mark.parametrize("name", GUESTS)
 def test_hwloc_finds_no_adapter_farther_from_a_gpu_than_without(sandbox, cloud, name):
     check_no_distance_is_worse(sandbox, cloud(name).host.folder, cloud(name).top)
+
+
+@pytest.mark.parametrize(
+    "roots",
+    [
+        [d.Root(0x40 * (n + 1), (), (d.Gpu(), d.Gpu(), d.Nic(), d.Nic()), numa=n) for n in range(2)],
+        [d.Root(0x10, (), (d.Gpu(),) * 4), d.Root(0x40, (), (d.Nic(),) * 4)],
+    ],
+    ids=["a bus for each NUMA node", "a bus of GPUs and a bus of adapters"],
+)
+def test_nor_on_a_guest_with_several_shared_buses(sandbox, roots):
+    host, file = sandbox.folder / "host", sandbox.folder / "guest.xml"
+    build(d.Description(tuple(roots), iommu=False, gids=4, pkeys=2), host)
+    file.write_text(paired(inventory_of(host)))
+    check_no_distance_is_worse(sandbox, host, f"topology: {file}")
 
 
 def test_hwlocs_dump_of_a_true_tree_rebuilds_it(sandbox):

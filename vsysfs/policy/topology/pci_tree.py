@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from vsysfs.host.inventory import Function, Inventory, Role
-from vsysfs.host.pci import ADDRESS
+from vsysfs.host.pci import ADDRESS, slot_of
 
 
 @dataclass(frozen=True)
@@ -105,12 +105,17 @@ class RebuiltTree:
 
 
 def shared_roots(functions: Iterable[Function]) -> set[str]:
-    """Return the real root buses that have both a GPU and an adapter among these functions.
+    """Return the real root buses below which hwloc must still find these GPUs and adapters.
 
-    hwloc, and so `nvidia-smi topo`, builds its tree from bus numbers, and a GPU's cannot change. It can only
-    find these devices as near as before if it still finds them below their real root bus.
+    hwloc, and so `nvidia-smi topo`, builds its tree from bus numbers, and a GPU's cannot change. So a GPU and
+    an adapter are as near as before only if both stay below the root bus that they share. GPUs that share a
+    bus get one NUMA node there, so then no adapter may leave for another.
     """
     roots: dict[Role, set[str]] = defaultdict(set)
+    gpu_slots = set()
     for function in functions:
         roots[function.role].add(function.root)
-    return roots[Role.GPU] & roots[Role.RDMA]
+        if function.role is Role.GPU and not function.physfn:
+            gpu_slots.add(slot_of(function.address))
+    gpus_share_a_bus = len({slot.rpartition(":")[0] for slot in gpu_slots}) < len(gpu_slots)
+    return roots[Role.RDMA] if gpus_share_a_bus else roots[Role.GPU] & roots[Role.RDMA]

@@ -173,7 +173,9 @@ class _Builder:
         domain, root_bus, _ = (*adapter.ancestors, adapter.address)[0].split(":")
         slots = [slot_of(a) for a in self._inventory.functions if a.startswith(f"{domain}:{root_bus}:")]
         ports = (f"{slot}.{function}" for function in range(7, 0, -1) for slot in slots)
-        buses = (f"{domain}:{number:02x}" for number in range(_LAST_BUS, int(root_bus, 16), -1))
+        buses = (
+            f"{domain}:{number:02x}" for number in reversed(self._buses_below(domain, int(root_bus, 16)))
+        )
         port, bus = (
             next((name for name in names if name not in self._taken), None) for names in (ports, buses)
         )
@@ -181,6 +183,12 @@ class _Builder:
             return None
         self._taken |= {port, bus}
         return port, int(bus.partition(":")[2], 16)
+
+    def _buses_below(self, domain: str, root_bus: int) -> range:
+        """Return the numbers that a root bus owns. hwloc looks for a higher one below the next root bus."""
+        tops = ((*f.ancestors, f.address)[0].split(":") for f in self._inventory.functions.values())
+        later = (int(bus, 16) for its, bus, _ in tops if its == domain and int(bus, 16) > root_bus)
+        return range(root_bus + 1, min(later, default=_LAST_BUS + 1))
 
     def _renumbers(self, function: Function, card: Mapping[str, str]) -> bool:
         """Whether a function needs a made-up address.
