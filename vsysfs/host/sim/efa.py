@@ -12,6 +12,7 @@ def adapters(out: Writer, layout: Layout) -> list[Ibdev]:
     for function in layout.of(d.Efa):
         assert isinstance(function.card, d.Efa)
         port = IbdevPort("Unknown", function.card.gbps, True, eui64(out.mac()))
-        name = f"rdmap{function.bus_number}s{function.devfn >> 3}"
+        domain = int(function.address.partition(":")[0], 16)
+        name = f"rdma{f'P{domain}' if domain else ''}p{function.bus_number}s{function.devfn >> 3}"
         found.append(Ibdev(name, function.path, (port,), 1, "7: unspecified", attrs={"fw_ver": "0.0.0.0"}))
     return found
