@@ -122,7 +122,9 @@ def batch_job(folder):
     (folder / "disk").mkdir()
     disk = home_disk(folder / "disk", checkout)
     # The clock counts instructions while the guest is busy, so the load on this machine causes no timeout.
-    machine = ["-icount", "shift=0", "-drive", f"file={disk},format=raw,if=virtio,snapshot=on", *_SECOND_NIC]
+    machine = ["-icount", "shift=0", *_SECOND_NIC]
+    machine += ["-drive", f"id=home,file={disk},format=raw,if=none,snapshot=on"]
+    machine += ["-device", "virtio-blk-pci,bus=pcie.0,drive=home"]
     with gpu_node(folder / "guest", "6.12", *machine) as guest:
         # Only the guest's copy of these folders is opened to the user.
         ways = {up for path in (example, EXAMPLES, sys.prefix, lab_dir()) for up in Path(path).parents}
