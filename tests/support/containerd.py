@@ -106,9 +106,10 @@ class Pod:
         annotations=None,
         host_network=False,
         privileged=False,
+        name=None,
     ):
         self.runtime = runtime
-        self.name = f"pod-{secrets.token_hex(3)}"
+        self.name = name or f"pod-{secrets.token_hex(3)}"
         self._namespaces = {"pid": 1, "network": _NODE if host_network else 0}
         # kubelet repeats the names as labels, and CRI-O reads only those.
         self._names = {"io.kubernetes.pod.name": self.name, "io.kubernetes.pod.namespace": namespace}
