@@ -17,7 +17,7 @@ from tests.usernetes.disk import CONTROL_PLANE, home_disk, usernetes_parts
 
 HOME = "/home/job"
 CHANNELS = "/dev/nvidia-caps-imex-channels"
-#: The job has the first GPU. These adapters share its switch, and rxe1 is beside the other GPU.
+#: The job has the first GPU. These adapters are on its switch, and rxe1 is beside the other GPU.
 JOBS_ADAPTERS = {"rxe0", "rxe2"}
 _SECOND_NIC = [
     *("-netdev", "hubport,id=wire2,hubid=0"),
@@ -65,8 +65,11 @@ def write_users_files(folder):
     """Write the user's settings, examples and checkout, and run `install usernetes` there."""
     checkout = shutil.copytree(Path(__file__).with_name("checkout"), folder / "usernetes")
     example = shutil.copytree(EXAMPLES / "usernetes", folder / "example")
-    with (example / "policy.yaml").open("a") as policy:
-        policy.write(f'classify: {{gpu: ["{GPU_ID}"]}}\n')  # QEMU's display cards
+    # Only its netdev ties a Soft-RoCE adapter to the PCI tree, and the node's network namespace lacks that.
+    # So the limit names what `nearest` would choose. The GPUs are QEMU's display cards.
+    policy = example / "policy.yaml"
+    text = policy.read_text().replace("rdma: nearest", f"rdma: {sorted(JOBS_ADAPTERS)}")
+    policy.write_text(f'{text}classify: {{gpu: ["{GPU_ID}"]}}\n')
     (checkout / "patches").mkdir()
     for name in ("etcd", *CONTROL_PLANE):  # a probe would restart what is only slow
         probes = dict.fromkeys(("livenessProbe", "readinessProbe", "startupProbe"))
@@ -75,7 +78,7 @@ def write_users_files(folder):
     (folder / ".config/containers").mkdir(parents=True)
     for name, text in _PODMAN_SETTINGS.items():
         (folder / ".config/containers" / name).write_text(text)
-    install = [VSYSFS, "install", "usernetes", "--policy", example / "policy.yaml"]
+    install = [VSYSFS, "install", "usernetes", "--policy", policy]
     subprocess.run(install, cwd=checkout, check=True, stdout=subprocess.DEVNULL)
     return checkout, example
 
