@@ -19,4 +19,5 @@ done
 make kubeadm-init install-flannel kubeconfig
 export KUBECONFIG="$PWD/kubeconfig"
 kubectl taint nodes --all node-role.kubernetes.io/control-plane-
+kubectl wait --for=create --timeout=5m serviceaccount/default  # no pod is admitted before that
 "$@"

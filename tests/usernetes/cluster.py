@@ -98,6 +98,7 @@ class Job:
             "KUBECONFIG": f"{HOME}/usernetes/kubeconfig",
             "SLURM_JOB_ID": 1,
             "SLURM_JOB_GPUS": 0,
+            "GID_INDEX": 1,
         }
         return self.guest.start(f"""
             echo $$ >/sys/fs/cgroup/job/shell/cgroup.procs

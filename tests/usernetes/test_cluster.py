@@ -8,20 +8,27 @@ import pytest
 
 from tests.kubernetes.cluster import DEADLINE
 from tests.kubernetes.examples import objects
+from tests.support.guides import examples
 from tests.usernetes.cluster import CHANNELS, JOBS_ADAPTERS, batch_job
 
 pytestmark = [pytest.mark.guest, pytest.mark.on_request, pytest.mark.timeout(7200)]
 
 
+SBATCH, RESULT = examples("usernetes.md", "Run a cluster, and check it")
+
+
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """The cluster is up, and its DRA driver has published its devices."""
+    """The guide's job has run its command. Its cluster stays up until the tests are done."""
     with batch_job(tmp_path_factory.mktemp("usernetes")) as job:
-        script = job.start(f"{job.example}/job.sh sh -c 'echo the cluster is up; sleep infinity'")
-        script.wait_for_output("the cluster is up", 4 * DEADLINE)
-        job.sh("until kubectl get serviceaccount default; do sleep 2; done; kubectl apply -f driver.yaml")
-        job.sh("until kubectl get resourceslice dra.net compute-domain.nvidia.com; do sleep 5; done")
+        _, _, _, program, *shell, command = shlex.split(SBATCH.command.replace("$example", str(job.example)))
+        command = f"({command}) >result && echo the job waits && until [ -e done ]; do sleep 2; done"
+        script = job.start(shlex.join([program, *shell, command]))
+        script.wait_for_output("the job waits", 4 * DEADLINE)
         yield job
+        job.sh("touch done")
+        script.wait(DEADLINE)
+        assert job.sh("podman ps --all --quiet") == ""
 
 
 def status_of(job):
@@ -41,19 +48,18 @@ def test_the_driver_offers_only_the_jobs_adapters(job):
 
 
 def test_each_pod_has_its_claimed_adapter_and_traffic_passes_also_after_a_crash(job):
-    def pingpong():
-        output = job.sh(f"GID_INDEX=1 {job.example}/pingpong.sh")
+    def adapters_in(output):
         print(output)
         assert re.search(r"^100 iters in", output, re.MULTILINE)
         return dict(re.findall(r"^(\w+) sees (.*)", output, re.MULTILINE))
 
-    seen = pingpong()
+    seen = adapters_in(job.sh(RESULT.command))
     assert seen == {pod: allocated_to(job, pod) for pod in ("ping", "pong")}
     assert set(seen.values()) == JOBS_ADAPTERS
 
     worker = status_of(job)["pid"]
     job.in_node(f"kill -KILL {worker}")
-    assert pingpong() == seen
+    assert adapters_in(job.sh(f"{job.example}/pingpong.sh")) == seen
     status = status_of(job)
     assert status["pid"] != worker and status["healthy"]
     job.sh("kubectl delete pod ping pong")
@@ -64,11 +70,16 @@ def test_a_pod_has_its_claimed_imex_channel_and_no_other(job):
     assert job.in_node(f"ls {CHANNELS}").split() == ["channel0", "channel1", "channel2"]
     assert job.sh(f"kubectl exec channel -- ls {CHANNELS}").split() == ["channel1"]
     assert job.sh("kubectl exec channel -- ls /sys/class/infiniband").split() == []
+    [view] = [view for view in status_of(job)["views"] if view["name"] == "default/channel/main"]
+    assert view["imex_channels"] == [1]
 
 
 def test_the_dranet_example_gets_an_adapter_that_has_no_netdev(job):
     example = objects("dranet/rdma.yaml")
-    example["Pod"]["spec"]["containers"][0]["image"] = "debian:12"  # the one that the node has
+    # The node has only this image. Our driver works by CDI, so the container must name the claim.
+    example["Pod"]["spec"]["containers"][0].update(
+        image="debian:12", resources={"claims": [{"name": "adapter"}]}
+    )
     listing = {"apiVersion": "v1", "kind": "List", "items": list(example.values())}
     job.sh(f"echo {shlex.quote(json.dumps(listing))} | kubectl apply -f -")
     job.sh("kubectl wait '--for=jsonpath={.status.phase}=Succeeded' --timeout=15m pod/one-adapter")
