@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.daemon.node import Inner, as_root_in, frozen
+from tests.support.containers import make_rootfs
 from tests.support.mounted import processes, run_argv
 from tests.support.sandbox import VSYSFS
 from tests.support.wait import wait_for
@@ -173,3 +174,30 @@ def test_a_command_that_moves_to_a_namespace_of_its_own_keeps_its_view(sandbox, 
     sandbox.sh("vsysfs restart --runtime-dir /run/own")
     assert "problem" not in sandbox.sh("vsysfs status --runtime-dir /run/own")
     assert job.communicate("\n")[0] == "mlx5_3\n"
+
+
+@pytest.mark.parametrize("how", ["restart", "stop and start"])
+def test_a_container_whose_process_is_in_a_chroot_keeps_its_view_and_the_chroot_gets_none(node, how):
+    """A node's agent often runs `chroot /host`."""
+
+    def enter_the_host(config):
+        config["process"]["args"] = ["chroot", "/tmp", "sleep", "3600"]
+        config["process"]["capabilities"] = {
+            kind: ["CAP_SYS_CHROOT"] for kind in ("bounding", "effective", "permitted")
+        }
+
+    daemon, root = node.serve(), make_rootfs(node.sandbox.folder)
+    binds = [f"{root}:/tmp", "/sys:/tmp/sys"]
+    container = node.runtime.start(enter_the_host, devices=node.devices.nodes([2], ["mlx5_2"]), binds=binds)
+    wait_for(lambda: node.sandbox.path(f"/proc/{container.pid}/comm").read_text() == "sleep\n", "the chroot")
+
+    if how == "restart":
+        daemon.cli("restart")
+    else:
+        daemon.stop()
+        daemon = node.serve()
+
+    assert problems(daemon) == []
+    assert container.sh(f"ls {ADAPTERS}") == "mlx5_2\n"
+    assert "fuse.vsysfs" not in node.sandbox.sh(f"cat /proc/{container.pid}/mountinfo")
+    assert container.ls("/tmp/dev") == set()

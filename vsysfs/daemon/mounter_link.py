@@ -61,15 +61,17 @@ class Mounter:
         self.stop()
         return True
 
-    async def attach(self, place: Place, plan_for: Callable[[list[str], int | None], Plan]) -> Outcome:
-        """Mount a view whose plan depends on what the namespace has.
+    async def attach(
+        self, place: Place, folder: str, plan_for: Callable[[list[str], int | None], Plan]
+    ) -> Outcome:
+        """Mount the view in `folder`, whose plan depends on what the namespace has.
 
         `plan_for` gets the mount points below /sys, such as "/fs/cgroup", and a detached clone of the
         namespace's sysfs, which it then owns. It is called again if the job is tried again.
         """
 
         async def work() -> Outcome:
-            with self._visit(place, wants_sysfs=True) as job:
+            with self._visit(place, folder, wants_sysfs=True) as job:
                 message, fds = await _answer(job)
                 job.send({"plan": plan_for(message["mount_points"], fds[0] if fds else None)})
                 return Outcome(**(await _answer(job))[0])
@@ -78,9 +80,10 @@ class Mounter:
 
     async def reconcile(self, place: Place, goal: Plan | Detach) -> Outcome:
         """Bring a namespace's mounts into line with a goal. If they are, this changes nothing."""
+        folder = goal.folder if isinstance(goal, Detach) else goal["folder"]
 
         async def work() -> Outcome:
-            with self._visit(place, wants_sysfs=False) as job:
+            with self._visit(place, folder, wants_sysfs=False) as job:
                 with suppress(ConnectionError):  # its reason for leaving may be waiting
                     job.send({"detach": goal._asdict()} if isinstance(goal, Detach) else {"plan": goal})
                 return Outcome(**(await _answer(job))[0])
@@ -117,8 +120,8 @@ class Mounter:
             self._running, self._has_started = (process, ours, Reader(process.pid, ours)), True
         return self._running[1]
 
-    def _visit(self, place: Place, *, wants_sysfs: bool) -> Channel:
-        visit = Visit(place.pid, place.rootfs, place.inner, wants_sysfs)
+    def _visit(self, place: Place, folder: str, *, wants_sysfs: bool) -> Channel:
+        visit = Visit(place.pid, place.rootfs, place.inner, folder, wants_sysfs)
         return self._job({"visit": visit._asdict()}, [place.pidfd])
 
     def _job(self, job: Message, fds: Sequence[int]) -> Channel:

@@ -294,7 +294,7 @@ class Upkeep:
 
         self.records.update_view(key, namespace=mount_namespace(pid))
         try:
-            await self._mounter.attach(Place(pid, job.watched.pidfd, rootfs), plan_for)
+            await self._mounter.attach(Place(pid, job.watched.pidfd, rootfs), key, plan_for)
         except (Failure, OSError):
             job.plan = None
             if rootfs != "/" or root_of(pid) is not None:  # or the loop is about to see it exit

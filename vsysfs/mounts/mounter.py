@@ -77,6 +77,8 @@ def _visit(visit: Visit, channel: Channel, pidfd: int) -> Message:
     finally:
         if readable(pidfd):  # the pid may have been another process's by then
             raise Failure("the container has exited")
+    if visit.rootfs == "/" and not visit.inner:
+        target.leave_chroot(visit.folder)
     target.enter()
     if visit.wants_sysfs:
         table = target.read_table()

@@ -116,5 +116,6 @@ class Visit(NamedTuple):
     pid: int
     rootfs: str
     inner: bool
+    folder: str  # the view's
     #: Before it takes the goal, the mounter is to send the mount points below /sys, and a clone of the sysfs.
     wants_sysfs: bool

@@ -13,7 +13,7 @@ from vsysfs.base.channel import close_all
 from vsysfs.base.listing import list_whole
 from vsysfs.base.mountinfo import Mount, read_mounts
 from vsysfs.base.nodes import open_in
-from vsysfs.mounts.our_mounts import Site, Table, within
+from vsysfs.mounts.our_mounts import Site, Table, view_of, within
 
 #: The times of a link or node that we copied, which tell it from one that the job made.
 COPY_TIMES = (0, 0)
@@ -66,6 +66,17 @@ class Target:
         linux.setns(self.namespace, linux.CLONE_NEWNS)
         os.fchdir(self._root)
         os.chroot(".")
+
+    def leave_chroot(self, folder: str) -> None:
+        """Take the namespace's root for the job's, if the process has gone from there into a chroot.
+
+        That is so if this view is mounted on the namespace's own /sys. Call `enter` afterwards.
+        """
+        linux.setns(self.namespace, linux.CLONE_NEWNS)
+        if not os.path.samestat(os.stat("/"), os.fstat(self._root)):
+            mounts = read_mounts("mountinfo", self._proc)
+            if any(view_of(mount) == folder and within(mount.point, "/sys") for mount in mounts):
+                self._root = os.open("/", os.O_PATH | os.O_DIRECTORY)
 
     @contextmanager
     def _visiting(self, namespace: int) -> Iterator[None]:
