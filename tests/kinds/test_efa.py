@@ -107,6 +107,23 @@ def test_a_guest_with_all_its_devices_on_one_bus(machine):
     assert rails(*listed(view_of(host, host.view("gpus: [3], rdma: all")))) == [1, 1]
 
 
+@pytest.mark.parametrize(
+    ("cards", "expected"),
+    [
+        ((d.Switch((d.Gpu(), d.Gpu(), d.Efa())),), 1),
+        ((d.Switch((*[d.Gpu()] * 3, *[d.Efa()] * 6)),), 2),
+        ((d.Switch((d.Switch((d.Gpu(),) * 2), d.Switch((d.Efa(),) * 4))),), 2),
+        ((*[d.Gpu()] * 2, *[d.Efa()] * 4), 2),
+    ],
+    ids=["p4d", "3 and 6", "two levels of switches", "no switch"],
+)
+def test_other_shapes(machine, cards, expected):
+    host = machine(*(d.Root(0x10, cards, numa=n, domain=n + 1) for n in range(2)))
+    for policy, gpus in itertools.product([NO_POLICY, one_view("rdma: nearest")], [[0], [1, 3]]):
+        found = host.container(policy, host.nodes(*gpus) | host.all_adapters())
+        assert (set(rails(*listed(view_of(host, found)))), found.doubt) == ({expected}, "")
+
+
 def test_a_job_with_no_gpu_sees_none(hosts):
     host = hosts["p5"]
     assert next(iter(listed(view_of(host, host.view("rdma: all"))))) == []

@@ -3,6 +3,7 @@
 import json
 import re
 import stat
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -98,6 +99,15 @@ def test_nor_on_a_guest_with_several_shared_buses(sandbox, roots):
     build(d.Description(tuple(roots), iommu=False, gids=4, pkeys=2), host)
     file.write_text(paired(inventory_of(host)))
     check_no_distance_is_worse(sandbox, host, f"topology: {file}")
+
+
+def test_the_guides_policy_prints_what_the_guide_shows(sandbox, cloud):
+    guide, guest = (Path(__file__).parents[2] / "docs/cloud.md").read_text(), cloud("hyperv")
+    policy = sandbox.folder / "policy.yaml"
+    text = re.search(r"```yaml\n(.*?)```", guide, re.DOTALL)[1]
+    policy.write_text(re.sub("topology: .*", guest.top, text))
+    shown = re.search(r"\$ vsysfs check \S+\n\.\.\.\n(.*?)\.\.\.\n", guide, re.DOTALL)[1]
+    assert shown in sandbox.run([VSYSFS, "check", policy, "--host", guest.host.folder]).stdout
 
 
 def test_hwlocs_dump_of_a_true_tree_rebuilds_it(sandbox):

@@ -88,7 +88,8 @@ def test_podman_with_the_real_toolkits_cdi_spec_and_hooks(sandbox, node, image):
     """The toolkit brings NVIDIA's libraries and nodes. Only the driver's stand-in comes from the test."""
     toolkit = shutil.which("nvidia-ctk") or pytest.skip("nvidia-ctk is not in PATH")
     host, inventory, env = node
-    sandbox.sh("mount -t tmpfs driver /usr/local/lib; mount -t tmpfs driver /usr/local/sbin")
+    for folder in ("/usr/local/lib", "/usr/local/sbin", "/var/cache/ldconfig"):
+        sandbox.sh(f"mount -t tmpfs driver {folder}")
     files = env["LD_LIBRARY_PATH"]
     sandbox.sh(f"cp -a {files}/lib* /usr/local/lib; cp {files}/nvidia-smi /usr/local/sbin; ldconfig -X -i")
     env = {name: value for name, value in env.items() if name not in ("PATH", "LD_LIBRARY_PATH")}
