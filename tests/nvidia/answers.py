@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from vsysfs.verify import runner
-from vsysfs.verify.program import Job, Question, Result, output_of
+from vsysfs.verify.program import Job, Question, Result
 from vsysfs.verify.programs import cuda, nvidia_smi
 
 
@@ -39,7 +39,9 @@ def answers_of(run, inventory, topology=True):
     if topology:
         facts |= nvidia_smi.ask_topology(run, job)
     for words in (["-q"], ["nvlink", "-p"]):
-        facts[Question(" ".join(words))] = re.sub("Timestamp.*", "", output_of(run, "nvidia-smi", *words))
+        done = run(["nvidia-smi", *words], {})  # 555 asks the stand-in more about NVLinks than it knows
+        assert "GPU" in done.output
+        facts[Question(" ".join(words))] = re.sub("Timestamp.*", "", f"{done.output}{done.ending}")
     return facts
 
 
