@@ -31,6 +31,7 @@ def start_reader(sandbox, prefix, host, adapter, root="", *, upgraded=False):
     paths = [
         f"{port}/{name}" for name in ("state", "gids/0", "counters/port_rcv_data", "../../device/vendor")
     ]
+    paths.append("class/infiniband_verbs/abi_version")
     values = {f"{root}/sys/{path}": (host / "sys" / path).read_text() for path in paths}
     job = {
         "root": root,
