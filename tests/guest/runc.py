@@ -27,7 +27,8 @@ class GuestDaemon:
         self.start()
 
     def start(self):
-        self.job = self.guest.start(f"exec vsysfs serve --policy {self.policy_file}")
+        patch = Path(__file__).with_name("disks_in_plan")
+        self.job = self.guest.start(f"PYTHONPATH={patch} exec vsysfs serve --policy {self.policy_file}")
         self.job.wait_for_output(" serves ")
 
     @property

@@ -14,7 +14,9 @@ from vsysfs.fs.mounting import PRIVATE_PATH
 
 keeper, container = sys.argv[1:]
 covers = {m.point: m.root for m in read_mounts(f"/proc/{container}/mountinfo") if m.kind == FUSE_TYPE}
-view = f"{PRIVATE_PATH}/{covers['/sys/bus/pci/devices'].split('/')[1]}"
+folder = covers["/sys/bus/pci/devices"].split("/")[1]
+view = f"{PRIVATE_PATH}/{folder}"
+Path(f"/run/serve-disks-{folder}").touch()  # for disks_in_plan/sitecustomize.py
 paths = {"/sys/block", "/sys/class/block", "/sys/devices/virtual/block"} - covers.keys()
 home = next(fd for fd in Path(f"/proc/{keeper}/fd").iterdir() if os.path.realpath(fd).count("/mnt:["))
 theirs = os.open(f"/proc/{container}/ns/mnt", os.O_RDONLY)

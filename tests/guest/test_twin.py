@@ -138,4 +138,6 @@ def test_in_a_container_with_its_own_network(guest, runc):
     finally:
         wired.remove()
         bare.remove()
-    assert {path.rpartition("/")[2] for path in report.made_up} == {"counters", "hw_counters", OWN.netdev}
+    port = f"devices/virtual/infiniband/{OWN.ibdev}/ports/1"
+    assert {f"{port}/hw_counters", f"class/net/{OWN.netdev}"} <= set(report.made_up)
+    assert [path for path in report.made_up if port not in path and not path.endswith(OWN.netdev)] == []
