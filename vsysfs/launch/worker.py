@@ -133,7 +133,8 @@ class Worker:
             self._serve_metrics(settings.metrics)  # a wrong address is best told at once
         if own_key:
             await self._upkeep.mount(own_key)
-        await self._catch_up()
+        # A daemon that hands over goes on if this one fails, and must then find its mounts as it left them.
+        await self._catch_up(policy=True, mounts=not settings.take_over)
         if settings.metrics:
             nursery.start_soon(self._keep_serving_metrics, settings.metrics)
         gc.freeze()
@@ -143,6 +144,7 @@ class Worker:
         while settings.take_over and self._keeper.channel.unread_share:
             await trio.sleep(0.01)
         self._finish_migration()
+        await self._catch_up(policy=False, mounts=settings.take_over)
         self._start_front_ends()
         log.info("worker %d serves %d views", os.getpid(), len(self._views.served))
 
@@ -208,17 +210,18 @@ class Worker:
         self._nursery.start_soon(run_to_its_end)
         return finished
 
-    async def _catch_up(self) -> None:
-        """Bring the mounts up to date and prepare for new containers, but wait for that only so long."""
-        steps = [self._run_part("mounting the views", self._mount_views)]
-        if self._settings.takes_containers:
+    async def _catch_up(self, *, policy: bool, mounts: bool) -> None:
+        """Prepare for new containers, or bring the mounts up to date, or both. Wait for that only so long."""
+        steps = [self._run_part("mounting the views", self._mount_views)] if mounts else []
+        if policy and self._settings.takes_containers:
             steps.append(self._run_part("reading the policy", self._prepare_policy))
             if self._go.first:
                 steps.append(self._run_part("the search for dead views", self._find_stranded))
         with trio.move_on_after(_CATCH_UP_SECONDS):
             for step in steps:
                 await step.wait()
-        self._run_part("following the host", partial(self._follower.run, inherited=self._go.answered))
+        if mounts:
+            self._run_part("following the host", partial(self._follower.run, inherited=self._go.answered))
 
     async def _mount_views(self) -> None:
         if self._machine.outdated:
