@@ -87,8 +87,13 @@ def with_doubles(sandbox, host, inventory, doubles, release):  # noqa: F811
     return run
 
 
-def test_a_context_and_an_all_reduce(with_doubles):
+def test_a_context_and_an_all_reduce(with_doubles, release):  # noqa: F811
     found = with_doubles(TWO_GPUS)
+    if release == "2.21":  # it knows the peer-memory module only by the files that a view adds
+        assert found.differences == {
+            "NCCL": "mlx5_0: GPUDirect RDMA is disabled without a view, enabled in it"
+        }
+        return
     assert (found.results("CUDA context"), found.results("NCCL"), found.exit_code) == ({"same"}, {"same"}, 0)
 
 
