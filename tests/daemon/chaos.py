@@ -20,7 +20,7 @@ FOLDER = "/run/vsysfs"
 POLICY = "version: 1\ntopology: topology.xml\nviews: [{name: NAME, match: {}}]\n"
 REFUSING_POLICY = POLICY.replace("[", "[{name: typo, match: {annotations: {typo: x}}, rdma: [mlx5_99]}, ")
 TOPOLOGY = '<system><cpu numaid="0"><pci busid="0000:44:00.0" class="0x030200"/></cpu></system>'
-STUCK_FILE = "sys/class/infiniband/mlx5_0/ports/1/counters/port_xmit_data"
+STUCK_FILE = "sys/class/infiniband_mad/abi_version"  # the daemon serves it
 
 # Only a process in the sandbox may ask the daemon, and one that stays is quicker than a new one each time.
 _AGENT = """

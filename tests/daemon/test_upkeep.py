@@ -64,6 +64,12 @@ def test_a_job_can_unmount_its_own_bind_of_sys_piece_by_piece(sandbox, h100):
     assert (result.stdout, result.stderr) == ("mlx5_3\nmlx5_3\n", "")
 
 
+def test_a_job_can_unmount_its_sys_piece_by_piece(sandbox, h100):
+    script = "vsysfs status --runtime-dir /run/own >/run/status; umount -R /sys; ls /sys"
+    argv = run_argv(sandbox, "rdma: [mlx5_3]", host=h100, options=["--runtime-dir", "/run/own"])
+    assert sandbox.run([*argv, "sh", "-ec", script]).stdout == ""
+
+
 def test_the_hosts_dev_loses_nothing_when_a_container_mounts_it_over_its_own(node):
     daemon = node.serve()
     container = node.runtime.start(devices=node.devices.nodes([2], ["mlx5_2"]), binds=["/dev:/tmp"])

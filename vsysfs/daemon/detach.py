@@ -38,7 +38,7 @@ class Result:
         title = Container(self.id, self.name).title
         if self.error:
             return f"container {title}: not detached: {self.error}"
-        note = "; what it has open in its view works until the daemon stops" if self.in_use else ""
+        note = "; any file still open in its view works until the daemon stops" if self.in_use else ""
         return f"container {title}: detached{note}"
 
 

@@ -31,6 +31,8 @@ _MOUNTED_AT_ONCE = 4
 #: A job that mounts all the time must not keep the daemon busy.
 _REST_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 16
+#: A job that has unmounted nothing more for this long has finished.
+_UNMOUNT_SECONDS = 0.25
 
 
 @dataclass
@@ -205,7 +207,7 @@ class Upkeep:
             job.is_outdated = True
 
         is_outdated, job.is_outdated = job.is_outdated, False
-        mounts = await trio.to_thread.run_sync(_mounts_that_matter, record.process.pid)
+        mounts = await _settled_mounts(record.process.pid, None if is_outdated else job.mounts)
         if (record := self.records.get(key)) and (is_outdated or mounts != job.mounts):
             changed = False
             if record.outcome == "detached":
@@ -318,6 +320,19 @@ class Upkeep:
 
 def _covers_of(plan: Plan) -> object:
     return plan["served"], plan["bypasses"], plan["grafts"]
+
+
+async def _settled_mounts(pid: int, before: frozenset[int] | None) -> frozenset[int] | None:
+    """Return the mounts that matter. If some have gone since `before`, first wait until no more go.
+
+    `umount -R /sys` takes them one by one, and would fail on a cover that we had put back meanwhile.
+    """
+    while True:
+        mounts = await trio.to_thread.run_sync(_mounts_that_matter, pid)
+        if before is None or mounts is None or before <= mounts:
+            return mounts
+        before = mounts if len(mounts) < len(before) else None
+        await trio.sleep(_UNMOUNT_SECONDS)
 
 
 def _mounts_that_matter(pid: int) -> frozenset[int] | None:

@@ -94,16 +94,19 @@ def _describe(served: ServedView, inode: Inode | None) -> EntryAttributes:
     return _attributes(served.base | inode.number, inode.entry, _FOREVER * inode.stable, served.born)
 
 
-def _resumed_at(listing: list[Inode], place: int) -> int:
-    """Return the index at which a listing goes on, even if another worker began it.
+def _rest_of(listing: list[Inode], place: int) -> list[tuple[Inode, int]]:
+    """Return the entries that follow a place, each with its own, even if another worker began the listing.
 
     A place holds the count of entries so far, and the last one's number. If that has gone, the next one has
     moved up into its index.
     """
     count, number = place >> NUMBER_BITS, place & _NUMBER_MASK
-    if not count:
-        return 0
-    return next((index + 1 for index, inode in enumerate(listing) if inode.number == number), count - 1)
+    if not count and place > 2:  # the daemon that we took over from began it, in the order of the numbers
+        by_number = sorted(listing, key=lambda inode: inode.number)
+        return [(inode, inode.number + 2) for inode in by_number if inode.number + 2 > place]
+    after_last = (index + 1 for index, inode in enumerate(listing) if inode.number == number)
+    start = next(after_last, count - 1) if count else 0
+    return [(inode, n << NUMBER_BITS | inode.number) for n, inode in enumerate(listing[start:], start + 1)]
 
 
 def _hold(held: dict[int, _R], handle: int, value: _R) -> None:
@@ -257,12 +260,11 @@ class Filesystem(pyfuse3.Operations):
                 pyfuse3.readdir_reply(
                     token, name, _describe(served, served.inodes.by_path.get(path, folder)), place
                 )
-        for index in range(_resumed_at(listing, start_id), len(listing)):
-            inode = listing[index]
+        for inode, place in _rest_of(listing, start_id):
             name = os.fsencode(inode.path.rpartition("/")[2])
             # One that went stale since must not get back into the kernel's cache.
             if inode.number in served.inodes.by_number and not pyfuse3.readdir_reply(
-                token, name, _describe(served, inode), (index + 1) << NUMBER_BITS | inode.number
+                token, name, _describe(served, inode), place
             ):
                 return
 
