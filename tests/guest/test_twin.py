@@ -91,7 +91,7 @@ def as_user(uid):
 def policy(guest):
     (guest.shared / "twin.yaml").write_text(POLICY)
     guest.run("""
-        chmod 666 /dev/fuse /dev/infiniband/uverbs* /dev/infiniband/rdma_cm
+        chmod 666 /dev/fuse /dev/infiniband/uverbs* /dev/infiniband/rdma_cm /dev/dri/card*
         install -m 644 twin.yaml /run
     """)
     return "/run/twin.yaml"
