@@ -113,6 +113,7 @@ class Views:
             read_only=saved.read_only,
         )
         self.served[key].expect_bypasses(plan["bypasses"])
+        self.served[key].expect_covers(plan["served"])
         if is_container and not any(path.startswith("/proc/") for path in saved.masked):
             # Unmasked, as for nested containers: they may mount proc only while no part of it is covered.
             plan["hidden_in_proc"] = {}

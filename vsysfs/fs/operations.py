@@ -137,7 +137,8 @@ class Filesystem(pyfuse3.Operations):
         served = self.views.get((number & _INODE_MASK) >> NUMBER_BITS)
         inode = served.inodes.by_number.get(number & _NUMBER_MASK) if served else None
         if served is None or inode is None or inode.entry is None:
-            raise FUSEError(error)
+            is_lost = served is not None and number & _NUMBER_MASK in served.lost_covers
+            raise FUSEError(errno.ENOENT if is_lost else error)
         return served, inode, inode.entry
 
     def _is_top(self, number: int) -> bool:

@@ -53,6 +53,9 @@ class ServedView:
         self._make_view: Callable[[], View] | None = make_view
         self._mountpoints: set[str] = set()
         self._bypassed: set[str] = set()
+        self._covered: set[str] = set()
+        #: The numbers of covers' own folders that have left the view. No second lookup gets past such a one.
+        self.lost_covers: set[int] = set()
         self._sweep_at = _FIRST_SWEEP
 
     @property
@@ -86,6 +89,10 @@ class ServedView:
     def expect_bypasses(self, paths: Iterable[str]) -> None:
         """Take note of a plan's bypasses before they are mounted, for `is_new_each_time`."""
         self._bypassed = {f"sys/{path}" for path in paths}
+
+    def expect_covers(self, paths: Iterable[str]) -> None:
+        """Take note of a plan's covers, for `lost_covers`. Those of earlier plans may still be mounted."""
+        self._covered.update(f"sys/{path}" for path in paths)
 
     def is_new_each_time(self, path: str, entry: Entry) -> bool:
         """Whether each lookup must give the kernel a new node for a file, with a page cache of its own.
@@ -137,6 +144,8 @@ class ServedView:
         parents = (table.by_path.get(posixpath.dirname(i.path)) if i.stable else None for i in untrue)
         stale = [(self.base | p.number if p else None, i) for p, i in zip(parents, untrue, strict=True)]
         for inode in untrue:
+            if inode.path in self._covered:
+                self.lost_covers.add(inode.number)
             table.drop(inode)
             self.verdicts.pop(inode.number, None)
         if self.overgrown:
