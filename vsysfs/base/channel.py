@@ -60,14 +60,17 @@ class Channel:
         self._fds = []
 
     def widen(self) -> None:
-        """Make room for thousands of unread messages. Only root may pass the system's limit."""
+        """Enlarge the send buffer to hold thousands of unread messages.
+
+        Only root may exceed the system's limit. Other users get as much as that limit allows.
+        """
         for option in (socket.SO_SNDBUF, _SO_SNDBUFFORCE):
             with suppress(PermissionError):
                 self.socket.setsockopt(socket.SOL_SOCKET, option, _WIDE_BYTES)
 
     @property
     def unread_share(self) -> float:
-        """How much of our room is taken by what the other end has not read, from 0 to about 1."""
+        """The share of the send buffer that the other end has not read yet, from 0 to about 1."""
         [unread] = struct.unpack("i", fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))
         return int(unread) / self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
 
@@ -80,7 +83,10 @@ class Channel:
             self.socket.sendall(data[sent:], socket.MSG_NOSIGNAL)
 
     def pull(self) -> tuple[Message, list[int]] | None:
-        """The next message, if all of it has come. Raises EOFError, or ValueError for a garbled one."""
+        """Return the next message and its descriptors, or None if not all of it has arrived yet.
+
+        It never waits. Raises EOFError if the other end has closed, and ValueError for a garbled message.
+        """
         while True:
             size = 4 + (int.from_bytes(self._data[:4], "big") if len(self._data) >= 4 else 0)
             if size > self._limit or len(self._fds) > _MAX_FDS:
@@ -108,6 +114,7 @@ class Channel:
         return message, fds
 
     def receive(self, timeout: float | None) -> tuple[Message, list[int]]:
+        """Wait for the next message. Raises TimeoutError after `timeout` seconds, or what `pull` raises."""
         start = time.monotonic()
         while (pulled := self.pull()) is None:
             if not readable(self.fileno(), None if timeout is None else start + timeout - time.monotonic()):
@@ -136,11 +143,12 @@ def checked(message: Message) -> Message:
 
 
 def error_message(error: BaseException) -> Message:
+    """Return the message that carries an error to another process, where `checked` raises it."""
     return {"error": describe(error), "exit_code": error.exit_code if isinstance(error, Failure) else 1}
 
 
 def finish_child(channel: Channel, work: Callable[[], Sequence[int]]) -> NoReturn:
-    """In a forked child: does the work, reports its descriptors or its error, and exits."""
+    """Do the work of a forked child, send the parent its descriptors or its error, and exit."""
     try:
         try:
             channel.send({}, work())
@@ -151,7 +159,10 @@ def finish_child(channel: Channel, work: Callable[[], Sequence[int]]) -> NoRetur
 
 
 def in_child(work: Callable[[], Sequence[int]]) -> list[int]:
-    """Does work that changes a process's namespaces for good, and returns the descriptors that it made."""
+    """Run `work` in a forked child, and return the descriptors that it made.
+
+    This is for work that changes a process's namespaces in a way that cannot be undone.
+    """
     ours, theirs = Channel.pair()
     pid = os.fork()
     if pid == 0:
@@ -165,7 +176,10 @@ def in_child(work: Callable[[], Sequence[int]]) -> list[int]:
 
 
 def bare_python(module: str, *args: str) -> list[str]:
-    """The command that runs a module's `main` with the standard library alone: small, quick and isolated."""
+    """Return the command that runs a module's `main` with only the standard library.
+
+    Such a process starts quickly, uses little memory and ignores Python's environment variables.
+    """
     packages = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     code = f"import sys; sys.path.append({packages!r}); from {module} import main; main()"
     return [sys.executable, "-I", "-S", "-c", code, *args]

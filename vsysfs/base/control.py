@@ -29,7 +29,7 @@ def _address(folder: str | os.PathLike[str], name: str) -> Iterator[str]:
 
 
 def remove_socket(folder: str, name: str) -> None:
-    """Remove a socket that a daemon has left. Any other file of that name is not ours, and stays."""
+    """Remove a socket that a daemon has left behind. A file of that name that is no socket stays."""
     if (path := Path(folder, name)).is_socket():
         path.unlink(missing_ok=True)
 
@@ -66,7 +66,7 @@ def request(
 ) -> Message:
     with connect(folder, name) as channel:
         try:
-            with suppress(BrokenPipeError):  # a refusal may be waiting
+            with suppress(BrokenPipeError):  # the daemon may have refused us and hung up; read why below
                 channel.send(message)
             reply, fds = channel.receive(timeout)
         except TimeoutError:
@@ -82,7 +82,7 @@ def not_taken(request: Message) -> Failure:
 
 
 class _Socket(Protocol):
-    """Python's or trio's."""
+    """A socket of either the standard library or trio."""
 
     def getsockopt(self, level: int, option: int, size: int, /) -> bytes: ...
 
@@ -94,7 +94,11 @@ def peer_of(sock: _Socket) -> tuple[int, int]:
 
 
 def check_peer(sock: socket.socket) -> int:
-    """Return the peer's pid, or refuse it. Root in a container is root too, so its pid namespace counts."""
+    """Return the caller's pid, or raise Failure if it may not use the daemon.
+
+    It must be root or the daemon's user. Root in a container has uid 0 too, so the caller must also be in the
+    daemon's pid namespace.
+    """
     pid, uid = peer_of(sock)
     if uid not in (0, os.geteuid()):
         raise Failure(f"refused: user {uid} is neither root nor the daemon's user")
@@ -104,7 +108,7 @@ def check_peer(sock: socket.socket) -> int:
 
 
 def _pid_depth(pid: int | str) -> int:
-    # Unlike ns/pid, this needs no right to trace the process.
+    # Count the process's nested pid namespaces. Unlike reading ns/pid, this needs no right to trace it.
     try:
         return len(numbers_in(pid, "status", "NSpid"))
     except OSError:

@@ -6,7 +6,7 @@ from vsysfs.base.text import printable
 
 
 class Failure(Exception):
-    """Something went wrong that the message explains, with its remedy where there is one."""
+    """An error whose message tells the user what went wrong, and the remedy if there is one."""
 
     exit_code = 1
 
@@ -18,11 +18,14 @@ class BadInput(Failure):
 
 
 class Forbidden(Failure):
-    """The policy says in so many words that a container must not start."""
+    """The policy explicitly forbids a container to start."""
 
 
 class Exhausted(Failure):
-    """No descriptor is left. It is no OSError, which much code takes to mean that a file is absent."""
+    """The process or the system has run out of file descriptors.
+
+    This is not an OSError, because much of our code takes an OSError to mean that a file is absent.
+    """
 
 
 def raise_if_exhausted(error: OSError) -> None:
@@ -31,7 +34,7 @@ def raise_if_exhausted(error: OSError) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """One printable line for an error, without Python's `[Errno N]`."""
+    """Return one printable line for an error, without Python's `[Errno N]`."""
     if isinstance(error, OSError) and error.strerror:
         return printable(f"{error.filename}: {error.strerror}" if error.filename else error.strerror)
     return printable(" ".join(str(error).splitlines())) or type(error).__name__

@@ -1,7 +1,7 @@
 """The socket on which a Slurm job's user asks the node's daemon about that job's own view.
 
-It is abstract, because the runtime folder is closed to users. A request and its answer are one JSON object
-each, and end where their sender stops writing.
+It is an abstract Unix socket, because users may not enter the runtime folder. A request and its answer are
+one JSON object each, and end where their sender stops writing.
 """
 
 import json
@@ -17,7 +17,7 @@ _SECONDS = 40
 
 
 class NoDaemon(Failure):
-    """No daemon on this machine has had a Slurm step."""
+    """Nothing listens on the socket. A daemon opens it only once it has served a Slurm step."""
 
 
 def ask_about_own_job(**request: str) -> Message:
@@ -26,7 +26,8 @@ def ask_about_own_job(**request: str) -> Message:
         sock.settimeout(_SECONDS)
         try:
             sock.connect(ADDRESS)
-            # Anyone may take an abstract name. In a user namespace, root looks like any other user.
+            # Any user may bind an abstract name, so check that root answers. Inside a user namespace we
+            # cannot check, because the machine's root looks like any other user there.
             if peer_of(sock)[1] != 0 and not in_user_namespace():
                 raise Failure("the process that answers for jobs here is not root's, and so not the daemon")
             sock.sendall(json.dumps(request).encode())

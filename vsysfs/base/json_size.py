@@ -1,4 +1,7 @@
-"""Tells what JSON will cost before it is parsed. Three bytes, `[],`, become 64 in memory."""
+"""Estimates the memory that JSON will need before it is parsed.
+
+Its length is a poor guide: the three bytes `[],` become 64 in memory.
+"""
 
 
 def most_values(data: bytes) -> int:

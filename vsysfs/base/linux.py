@@ -42,7 +42,7 @@ def _check(result: int, subject: str) -> int:
 
 
 def _call(number: int, subject: str, *args: int | bytes | ctypes.c_size_t | None) -> int:
-    """An `int` goes as one of C's, so a size must be given as a `c_size_t`."""
+    """Make a system call. ctypes passes an `int` as a C int, so give a size as a `c_size_t`."""
     return _check(_syscall(number, *args), subject)
 
 
@@ -60,7 +60,10 @@ def openat2(folder: int, path: str, flags: int, resolve: int) -> int:
 
 
 def clone_tree(fd: int, *, recursive: bool = False, read_only: bool = False) -> int:
-    """A detached bind mount of `fd`. It is private, or mounts made on it would spread to the original."""
+    """Return a detached bind mount of `fd`.
+
+    The copy is made private, because mounts made on it would otherwise spread to the original.
+    """
     depth = _AT_RECURSIVE if recursive else 0
     clone = _call(
         _SYS_OPEN_TREE, "open_tree", fd, b"", _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | depth
@@ -76,7 +79,7 @@ def set_mount(fd: int, propagation: int = 0, *, recursive: bool = False, read_on
 
 
 def move_mount(source: int, target: int, *, beneath: bool = False) -> None:
-    """With `beneath` (Linux 6.5), the tree goes under the mount that is at the target."""
+    """Mount `source` on `target`. With `beneath` (Linux 6.5), it goes under the mount that is there."""
     flags = _MOVE_MOUNT_F_EMPTY_PATH | _MOVE_MOUNT_T_EMPTY_PATH | (_MOVE_MOUNT_BENEATH if beneath else 0)
     _call(_SYS_MOVE_MOUNT, "move_mount", source, b"", target, b"", flags)
 
@@ -102,7 +105,7 @@ def umount(target: str, flags: int = MNT_DETACH) -> None:
 
 
 def pivot_here() -> None:
-    """Makes the working folder the root, and drops every other mount of this namespace."""
+    """Make the working folder the root, and unmount the old root with all that is below it."""
     _call(_PIVOT_ROOT[os.uname().machine], "pivot_root", b".", b".")
     umount(".")
 
@@ -142,12 +145,12 @@ def await_new_entry(inotify: int, folder: str) -> None:
 
 
 def memfd_create(name: str) -> int:
-    """A new file in memory. conda-forge's Python has no `os.memfd_create`."""
+    """Return the descriptor of a new file in memory. conda-forge's Python has no `os.memfd_create`."""
     return _check(_libc.memfd_create(name.encode(), _MFD_CLOEXEC), "memfd_create")
 
 
 def owner_of(namespace: int) -> int:
-    """The user namespace that owns a namespace."""
+    """Return a descriptor of the user namespace that owns the namespace with this descriptor."""
     return _check(_libc.ioctl(namespace, ctypes.c_ulong(0x2000B701 if _POWER else 0xB701)), "NS_GET_USERNS")
 
 

@@ -1,4 +1,4 @@
-"""Lists a folder of the kernel's, with no name left out."""
+"""Lists a sysfs folder without missing a name while devices come and go."""
 
 import os
 
@@ -8,10 +8,11 @@ _MAX_RELISTINGS = 8
 
 
 def list_whole(folder: int) -> list[str]:
-    """In no order. A name that went away meanwhile may be among them.
+    """Return a folder's names, in no order. A name that was removed meanwhile may be among them.
 
-    If the name that sysfs has just handed out is removed or renamed, it can step over the next one. So one
-    VF's removal could hide another job's adapter. A listing that the next one repeats has lost nothing.
+    If the name that sysfs has just listed is removed or renamed, sysfs may skip the next one. Removing one
+    virtual function could thus hide another job's adapter. So we list until two listings in a row agree. If
+    they never do, we return every name that we saw.
     """
     seen: set[str] = set()
     last = _list(folder)

@@ -11,7 +11,10 @@ _MAX_PIECES = 2000
 
 
 class LogStream:
-    """Holds back what standard error has no room for, and drops the oldest of that when there is too much."""
+    """Writes to standard error without waiting.
+
+    Text for which there is no room is queued. When the queue is full, its oldest text is dropped.
+    """
 
     def __init__(self) -> None:
         self._held: deque[str] = deque(maxlen=_MAX_PIECES)

@@ -20,7 +20,7 @@ def read_whole(fd: int) -> bytes:
 
 
 class MemoryFiles:
-    """Such files by name. A call that makes or writes one raises OSError."""
+    """A table of files in memory, by name. A call that makes or writes one may raise OSError."""
 
     def __init__(self) -> None:
         self.fds: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""The mount table."""
+"""Reads a mount namespace's table of mounts from /proc/PID/mountinfo."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ class Mount(NamedTuple):
     kind: str
     source: str
     device: int  # as `st_dev` of its files
-    label: str = ""  # SELinux's, for all of its files
+    label: str = ""  # the SELinux label that the mount gives to all of its files
 
     @property
     def ours(self) -> bool:

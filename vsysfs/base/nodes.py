@@ -1,4 +1,4 @@
-"""Finds device nodes in a container. They are known by their numbers, never by their names."""
+"""Finds device nodes in a container. A node is identified by its device number, never by its name."""
 
 import os
 import stat
@@ -8,7 +8,7 @@ from vsysfs.base import linux
 
 _DEPTH = 3
 _NO_DEVICES = frozenset({"pts", "shm", "mqueue", "hugepages"})
-_MAX_NAMES = 20_000  # in one folder: a volume is the workload's to fill
+_MAX_NAMES = 20_000  # the most that we read of one folder, because a job can fill its volumes with any number
 NVIDIA_MAJOR, NVIDIA_MODESET_MINOR, NVIDIA_CTL_MINOR = 195, 254, 255
 _FIXED_MAJORS = {"nvidia": NVIDIA_MAJOR, "infiniband_verbs": 231, "drm": 226, "accel": 261}
 #: A node as a file: its path, device number, permission bits, user and group.
@@ -20,7 +20,10 @@ def is_device_number(major: int, minor: int) -> bool:
 
 
 def open_in(root: int, path: str, flags: int = os.O_PATH) -> int:
-    """Opens a path as a process with this root would, but for the links of /proc, which lead anywhere."""
+    """Open a path as a process with this root folder would.
+
+    Links such as /proc/PID/root are not followed, because they can lead out of the root.
+    """
     for _ in range(100):
         try:
             return linux.openat2(root, path, flags, linux.RESOLVE_IN_ROOT | linux.RESOLVE_NO_MAGICLINKS)
@@ -30,7 +33,7 @@ def open_in(root: int, path: str, flags: int = os.O_PATH) -> int:
 
 
 def find_nodes(root: int, path: str, depth: int = _DEPTH) -> Iterator[tuple[str, int]]:
-    """The character nodes at or below a path, with their device numbers."""
+    """Yield the path and device number of each character node at or below a path."""
     try:
         fd = open_in(root, path)
     except OSError:
@@ -56,7 +59,8 @@ def _below(
             names = [entry.name for _, entry in zip(range(_MAX_NAMES), entries, strict=False)]
         for child in names:
             try:
-                # Not the listing's type: a node that is bound in lies over a plain file.
+                # The type in the listing will not do: a bind-mounted node is listed as the plain file under
+                # it.
                 status = os.stat(child, dir_fd=fd, follow_symlinks=False)
             except OSError:
                 continue
@@ -69,7 +73,10 @@ def nvidia_names() -> list[str]:
 
 
 def majors_of(*drivers: str) -> frozenset[int]:
-    """The character majors of the drivers whose names start so. Fixed ones count before they load."""
+    """Return the character majors of the drivers whose names start with one of `drivers`.
+
+    A driver with a fixed major is included even before it is loaded.
+    """
     with open("/proc/devices") as file:
         rows = [line.split() for line in file.read().partition("Block devices:")[0].splitlines()[1:] if line]
     known = [*((row[-1], int(row[0])) for row in rows), *_FIXED_MAJORS.items()]
@@ -77,5 +84,5 @@ def majors_of(*drivers: str) -> frozenset[int]:
 
 
 def managed_majors() -> frozenset[int]:
-    """The majors of GPU and RDMA drivers: all that can be known of a node without an inventory."""
+    """Return the majors of GPU and RDMA drivers, which identify their nodes without a scan of the host."""
     return majors_of("nvidia", "infiniband", "kfd", "drm", "accel", "habanalabs", "ucxi", "hfi1", "neuron")

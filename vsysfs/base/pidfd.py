@@ -1,8 +1,8 @@
-"""Descriptors of processes. Each call raises OSError.
+"""System calls for pidfds, the descriptors that refer to processes. Each raises OSError.
 
 A Python that was built for old kernels, as conda-forge's is, lacks `os.pidfd_open` and
-`signal.pidfd_send_signal`. These are apart from linux.py because the hook needs them: `ctypes` would nearly
-double its time, and the C module below it costs next to nothing.
+`signal.pidfd_send_signal`. These are not in linux.py because the hook needs them. Importing `ctypes` would
+nearly double the hook's time, so this module uses the C module `_ctypes` directly.
 """
 
 import _ctypes

@@ -63,7 +63,7 @@ class ProcessId(NamedTuple):
 
 
 def pid_of(pidfd: int) -> int:
-    """Return the pid of the container that a caller has sent. Raises Failure if it has none here."""
+    """Return the pid behind a container's pidfd. Raises Failure if it has none in our pid namespace."""
     [pid] = numbers_in("self", f"fdinfo/{pidfd}", "Pid") or [-1]
     if pid == 0:
         raise Failure("the container is outside the daemon's pid namespace; a pod needs `hostPID: true`")
@@ -87,7 +87,7 @@ def namespace(pid: int | str, kind: str) -> int:
 
 
 def mount_namespace(pid: int | str) -> int | None:
-    """Return the number of its mount namespace, or None if it has exited or we may not look."""
+    """Return the number of a process's mount namespace, or None if it has exited or we may not look."""
     try:
         return namespace(pid, "mnt")
     except OSError:
@@ -95,7 +95,7 @@ def mount_namespace(pid: int | str) -> int | None:
 
 
 def root_of(pid: int) -> int | None:
-    """Return the id of the mount that is its root, or None if it has exited."""
+    """Return the id of the mount that is a process's root, or None if the process has exited."""
     try:
         return next((mount.id for mount in read_mounts(f"/proc/{pid}/mountinfo") if mount.point == "/"), None)
     except OSError:

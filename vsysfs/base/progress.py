@@ -7,11 +7,11 @@ from vsysfs.base.processes import Stat, descendants, numbers_in, stat_of
 
 #: How long a process may be stopped, as by SIGSTOP or a debugger, while others wait for it.
 STOPPED_SECONDS = 8
-#: The most that counts between two looks. A longer gap means that the watcher was held up too.
+#: The most seconds that are counted between two checks. A longer gap means that we were held up too.
 _LONGEST_TICK = 1.5
-#: What counts of the time in which a process is ready to run but gets no CPU.
+#: The share that is counted of the time in which a process is ready to run but gets no CPU.
 _STARVED_SHARE = 0.1
-#: With fewer descriptors to spare, the daemon takes no new container: its readers need the rest.
+#: With fewer free descriptors than this, the daemon takes no new container. It keeps them to serve reads.
 SPARE_DESCRIPTORS = 64
 
 
@@ -27,7 +27,7 @@ def is_stopped(pid: int) -> bool:
 
 
 def is_runnable(pid: int) -> bool:
-    """Return whether one of its threads runs, or waits for a CPU."""
+    """Return whether one of a process's threads is running or waiting for a CPU."""
     try:
         return any(_stat(f"{pid}/task/{thread}").state == "R" for thread in os.listdir(f"/proc/{pid}/task"))
     except OSError:
@@ -62,13 +62,13 @@ def lack_of_descriptors(pid: int, role: str) -> str | None:
     """Return a line for `status` if a process is close to its limit of open files."""
     try:
         limit = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
-        # The size of its table is quick to read, and no less than what it uses.
+        # The size of the descriptor table is quick to read, and is never less than the number in use.
         [used] = numbers_in(pid, "status", "FDSize")
         if limit - used < SPARE_DESCRIPTORS:
             used = len(os.listdir(f"/proc/{pid}/fd"))
     except (ProcessLookupError, FileNotFoundError, PermissionError):
         return None
-    except OSError:  # not even one is left for looking, so it is we who lack them
+    except OSError:  # not one descriptor was left for this check, so our own process has run out
         if pid != os.getpid():
             return None
         used = limit

@@ -16,17 +16,17 @@ VERSION = 1
 class Op(StrEnum):
     """The messages that have no fields."""
 
-    STATUS = "status"  # a command to the worker or the keeper
-    RESTART = "restart"  # a command or the worker to the keeper: run the installed code
-    GRANT = "grant"  # the hook to the worker, with the descriptor of a container's config
-    WARM = "warm"  # a worker to its keeper: it has loaded its code, and waits for `Keep`s and `Go`
-    READY = "ready"  # ... it serves
-    QUIET = "quiet"  # ... the command has exited, so let go of its standard error
-    FINISHED = "finished"  # ... there is nothing left to serve
-    UNMOUNTED = "unmounted"  # ... the kernel has ended the connection
-    STOPPING = "stopping"  # a keeper to its worker: detach every container, and say `FINISHED`
-    HAND_OVER = "hand-over"  # a new keeper to the old one: it waits for `Keep`s and `Go`
-    DONE = "done"  # ... its worker serves
+    STATUS = "status"  # from a command to the worker or the keeper
+    RESTART = "restart"  # from a command or the worker to the keeper: run the installed code
+    GRANT = "grant"  # from the hook to the worker, with the descriptor of a container's config
+    WARM = "warm"  # from a worker to its keeper: it has loaded its code, and waits for `Keep`s and `Go`
+    READY = "ready"  # from a worker to its keeper: it is serving
+    QUIET = "quiet"  # from a worker to its keeper: the command has exited, so close its standard error
+    FINISHED = "finished"  # from a worker to its keeper: there is nothing left to serve
+    UNMOUNTED = "unmounted"  # from a worker to its keeper: the kernel has ended the FUSE connection
+    STOPPING = "stopping"  # from a keeper to its worker: detach every container, and say `FINISHED`
+    HAND_OVER = "hand-over"  # from a new keeper to the old one: it waits for `Keep`s and `Go`
+    DONE = "done"  # from a new keeper to the old one: its worker is serving
 
 
 class Attach(NamedTuple):  # the hook to the worker, with descriptors of the container's process and config
@@ -66,13 +66,13 @@ class Drop(NamedTuple):  # a worker to its keeper
 
 class Go(NamedTuple):  # a keeper to its worker or its successor, after the last `Keep`
     init: str  # the kernel's INIT request, in hex. A successor reads nothing else
-    answered: bool = True  # the kernel has its answer to that
+    answered: bool = True  # whether the kernel's INIT request has been answered
     first: bool = False  # no worker of this daemon has been ready yet
     stopping: bool = False  # `STOPPING` was meant for this worker too
     keeper_pid: int = 0
     replacements: int = 0
     lock_inode: int = 0  # tells this daemon's runtime folder from a later one at the same path
-    code_stamp: int = 0  # of the code that the keeper runs
+    code_stamp: int = 0  # `code_stamp()` of the code that the keeper runs
     incident: str = ""  # a fault that the keeper has just mended, for `status`
 
 

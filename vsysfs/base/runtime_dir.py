@@ -11,7 +11,7 @@ def in_user_namespace() -> bool:
 
 
 def default_runtime_dir() -> str:
-    """/run/vsysfs for root; a folder of their own for a user, also inside `podman unshare`."""
+    """Return /run/vsysfs for root, and a user's own folder otherwise, even inside `podman unshare`."""
     private = os.environ.get("XDG_RUNTIME_DIR", "")
     if os.geteuid() == 0 and not (private and in_user_namespace()):
         return SYSTEM

@@ -1,11 +1,14 @@
-"""Keeps other people's text, such as a container's or a device's name, from acting on a terminal or a log."""
+"""Escapes untrusted text, such as a container's or a device's name, before it reaches a terminal or a log."""
 
 import sys
 from contextlib import suppress
 
 
 def printable(text: str) -> str:
-    """Return `text` with escapes for what a terminal would obey, a log take for a new line, or XML refuse."""
+    """Return `text` with its unprintable characters escaped.
+
+    A terminal might obey them, a log might take them for a new line, and XML would reject them.
+    """
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

@@ -29,8 +29,8 @@ def _shape_of(kind: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any] | None]:
 def from_json(kind: Any, value: Any) -> Any:
     """Return a saved value as the type `kind`, without the fields that this release does not know.
 
-    Raises TypeError or ValueError if it does not fit. pydantic would do this, but the keeper has no
-    libraries, and readers wait while a worker loads them.
+    Raises TypeError or ValueError if it does not fit. pydantic could do this, but the keeper uses only the
+    standard library, and jobs' reads would wait while a new worker imports pydantic.
     """
     if type(value) is kind:
         return value

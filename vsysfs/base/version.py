@@ -9,7 +9,7 @@ from pathlib import Path
 @cache
 def installed_version() -> str:
     """Return the version that was installed at the first call. A daemon calls this as it starts."""
-    from importlib.metadata import PackageNotFoundError, version  # which is slow to load
+    from importlib.metadata import PackageNotFoundError, version  # imported late, as it is slow to load
 
     try:
         return version("vsysfs")
