@@ -35,7 +35,8 @@ _SHAPE = {
 def read_config(fd: int, *, limited: bool = True) -> Config:
     """Return the config in a file. Raises Failure.
 
-    The limits protect the daemon. A hook needs none, as it costs only its own container.
+    With `limited`, a very large config is refused, to protect the daemon's memory. The hook needs no limit,
+    because it serves only that one container.
     """
     size = os.fstat(fd).st_size
     if limited and size > MAX_BYTES:
@@ -89,5 +90,5 @@ def _checked(value: Any, shape: Any, where: str) -> Any:
 
 
 def _whole_characters(text: str) -> str:
-    """JSON can spell half a character, such as \\ud800, which has no bytes."""
+    """Replace lone surrogates such as \\ud800, which JSON allows but UTF-8 cannot encode."""
     return text.encode(errors="replace").decode()

@@ -13,7 +13,7 @@ class Container:
     id: str
     name: str = ""  # for logs: "namespace/pod/container" where the engine tells it
     namespace: str | None = None  # the Kubernetes namespace
-    labels: Mapping[str, str] = field(default_factory=dict)  # the pod's; only NRI tells them
+    labels: Mapping[str, str] = field(default_factory=dict)  # the pod's labels, which only NRI provides
     annotations: Mapping[str, str] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
     nodes: frozenset[int] = frozenset()  # the device numbers of the character nodes it was granted
@@ -22,16 +22,16 @@ class Container:
     #: For a Slurm step: its "job", and the keys of `match` that the policy asks about, such as "partition".
     slurm: Mapping[str, str] = field(default_factory=dict)
     privileged: bool = False
-    pause: bool = False
+    pause: bool = False  # it is the container that only holds the namespaces of a pod
     own_kernel: bool = False  # it runs under gVisor or in a virtual machine, with that kernel's /sys
-    agent_volume: str = ""  # a host path that it mounts, as device plugins and DRA drivers do
+    agent_volume: str = ""  # a host path that it mounts and that marks it as a device plugin or DRA driver
     has_devices: bool = False  # it has, or may yet get, a managed device; the policy works that out
     #: The views that it asked for as CDI devices, or that `precreate` or NRI granted it.
     views: tuple[str, ...] = ()
     masked: tuple[str, ...] = ()  # the runtime's `maskedPaths`
     own_dev: bool = False  # /dev is the runtime's tmpfs, and not the host's or the image's folder
     read_only: tuple[str, ...] = ()  # what the runtime makes read-only, of /sys and below
-    doubt: str = ""  # why some of `nodes` may not be its own
+    doubt: str = ""  # a warning that says why the container may be unable to open some of `nodes`
 
     @property
     def title(self) -> str:

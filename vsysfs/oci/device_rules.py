@@ -1,6 +1,7 @@
-"""Which of a container's bound device nodes its device cgroup keeps it from opening.
+"""Finds the bind-mounted device nodes that a container's device cgroup does not let it open.
 
-A bind of /dev/infiniband brings every node, but the config's rules say which of them are the container's.
+Binding /dev/infiniband brings every node into a container. The device rules in its config say which of them
+it was really given.
 """
 
 import os
@@ -22,9 +23,9 @@ def rules_of(config: Config) -> Sequence[Config]:
 
 
 def allows(rules: Sequence[Config], major: int | None, minor: int | None) -> bool | None:
-    """Whether rules let a character node be read or written, or None if they say nothing of it.
+    """Return whether the rules let a character node be read or written, or None if they do not settle it.
 
-    With no numbers, the question is about every node at once.
+    If `major` and `minor` are None, only the rules that apply to every node count.
     """
     verdicts = {}
     for rule in rules:
@@ -39,7 +40,7 @@ def allows(rules: Sequence[Config], major: int | None, minor: int | None) -> boo
 
 
 def forbidden_nodes(config: Config, bound: Set[int], pid: int) -> tuple[set[int], str]:
-    """The `bound` nodes that the container surely cannot open, and a warning if others are in doubt."""
+    """Return the `bound` nodes that the container surely cannot open, and a warning about doubtful ones."""
     rules = rules_of(config)
     denied = {rdev for rdev in bound if allows(rules, os.major(rdev), os.minor(rdev)) is False}
     if not denied or not _is_enforced(pid):
@@ -59,7 +60,10 @@ def forbidden_nodes(config: Config, bound: Set[int], pid: int) -> tuple[set[int]
 
 
 def _is_enforced(pid: int) -> bool:
-    """Only the machine's root can limit devices, and only in a cgroup that it made for the container."""
+    """Return whether the container's device rules are in force.
+
+    Only the machine's root can limit devices, and only in a cgroup that was made for the container.
+    """
     if os.geteuid() != 0 or in_user_namespace():
         return False
     try:

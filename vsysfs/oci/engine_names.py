@@ -1,4 +1,4 @@
-"""The name that Podman, Docker or nerdctl gave a container. None of them puts it in the config's fields."""
+"""Finds the name that Podman, Docker or nerdctl gave a container. An OCI config has no field for it."""
 
 import itertools
 import json
@@ -22,7 +22,7 @@ def engines_name(id: str, config: Config, pid: int) -> str:
 
 
 def _dockers(id: str, config: Config) -> str:
-    """Docker binds /etc/hostname from the folder in which it describes the container."""
+    """Read the name from Docker's config.v2.json, which lies beside the file bound to /etc/hostname."""
     for mount in config.get("mounts") or ():
         folder = mount.get("source", "").removesuffix("/hostname")
         if mount.get("destination") == "/etc/hostname" and folder.endswith(f"/containers/{id}"):
@@ -35,7 +35,7 @@ def _dockers(id: str, config: Config) -> str:
 
 
 def _podmans(id: str, pid: int) -> str:
-    """Podman starts the runtime through `conmon -c ID -n NAME`."""
+    """Read the name from `conmon -c ID -n NAME`, the command through which Podman starts a runtime."""
     with suppress(OSError):
         for _ in range(_ANCESTORS):
             pid = stat_of(pid).parent

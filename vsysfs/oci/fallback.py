@@ -11,12 +11,17 @@ from vsysfs.oci.config_file import read_config
 
 
 def without_view(state: dict[str, Any], config_fd: int, reply: dict[str, Any], on_error: str) -> int:
-    """The hook's exit code. A node must be able to boot and be repaired, so most containers start anyway."""
+    """Decide whether a container that got no view may start, and return the hook's exit code.
+
+    A node must be able to boot and be repaired without the daemon. So a container starts anyway if it is
+    privileged or has no GPU or RDMA device, unless the daemon has ruled that out.
+    """
     try:
         title, managed = _inspect(state, config_fd)
     except (Failure, OSError):
-        title, managed = state["id"], True  # for all that we know
-    # `final`: the policy refused it, or it may have half a view. Only a daemon's answer has that key.
+        title, managed = state["id"], True  # we cannot tell, so assume that it has such a device
+    # The daemon sets `final` if the policy refused the container, or if it may have half a view. The key is
+    # absent if no daemon answered.
     if reply.get("final") or (managed and on_error == "fail"):
         remedy = "" if "final" in reply else "; start `vsysfs serve`, or give the hook --on-error skip"
         say(f"container {title} cannot start: {reply['error']}{remedy}")
@@ -38,9 +43,10 @@ def _inspect(state: dict[str, Any], config_fd: int) -> tuple[str, bool]:
 
 
 def start_unfiltered(title: str, cause: str) -> int:
+    """Warn that a container starts without a view, and return the exit code that lets it start."""
     warning = f"container {title} starts with an unfiltered /sys: {cause}"
     say(f"warning: {warning}")
-    # Runtimes drop the output of a hook that succeeds.
+    # Runtimes drop the output of a hook that succeeds, so the warning also goes to the system log.
     import syslog
 
     syslog.openlog("vsysfs-hook")

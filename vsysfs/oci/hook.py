@@ -19,26 +19,27 @@ USAGE = (
     "usage: vsysfs-hook createRuntime|poststop|precreate"
     " [--runtime-dir DIR] [--on-error fail|skip] [--view NAME] [--wait SECONDS]"
 )
-#: How much longer than --wait to give a daemon that has taken the call: its worker may be being replaced.
+#: The seconds, beyond --wait, that we give a daemon that has accepted our connection. Its worker may have
+#: died, and the replacement needs time to start.
 _GRACE = 10
 _WORK_SECONDS = 100
 
 
 class _Scanner:
-    """What `_json.make_scanner` asks of its argument."""
+    """The settings that `_json.make_scanner` reads from its argument, in place of a `json.JSONDecoder`."""
 
     strict = True
     parse_float = parse_constant = float
     parse_int = int
 
     def __getattr__(self, hook: str) -> None:
-        """We set none of its hooks, and a new Python may ask for more, as 3.15 does for `array_hook`."""
+        """Return None for every hook, including any that a newer Python adds, such as 3.15's `array_hook`."""
 
 
 def _parse(data: bytes) -> "dict[str, Any]":
     try:
         value = _json.make_scanner(_Scanner())(data.decode().strip(), 0)[0]  # type: ignore[arg-type]
-    except (StopIteration, RecursionError, SystemError):  # SystemError: its own error class lives in `json`
+    except (StopIteration, RecursionError, SystemError):  # bad JSON gives the last if `json` is not loaded
         value = None
     if not isinstance(value, dict):
         raise ValueError("not a JSON object")
@@ -89,11 +90,11 @@ def _ask(folder: str, fields: dict[str, str], fds: list[int], wait: float) -> "d
             try:  # noqa: SIM105
                 sock.sendmsg([len(body).to_bytes(4, "big") + body], rights)
             except BrokenPipeError:
-                pass  # a refusal is waiting
+                pass  # the daemon may have refused us and hung up; read why below
             reply = _receive(sock, wait + _GRACE)
             return _receive(sock, _WORK_SECONDS) if "working" in reply else reply
         except OSError as error:
-            if connected:  # however long that worker took to die, the next gets a full wait
+            if connected:  # the worker died during our call, so start the wait anew for its replacement
                 since = time.monotonic()
             may_pass = isinstance(error, (FileNotFoundError, ConnectionError, BlockingIOError))
             if not may_pass or time.monotonic() > min(since + wait, start + _WORK_SECONDS):
@@ -106,7 +107,7 @@ def _ask(folder: str, fields: dict[str, str], fds: list[int], wait: float) -> "d
 def _pidfd_open(pid: int) -> int:
     if hasattr(posix, "pidfd_open"):
         return posix.pidfd_open(pid)
-    from vsysfs.base.pidfd import pidfd_open  # which takes as long to load as the rest of the hook
+    from vsysfs.base.pidfd import pidfd_open  # imported late: it doubles the hook's time
 
     return pidfd_open(pid)
 
@@ -127,13 +128,13 @@ def _run(options: dict[str, str], data: bytes) -> int:
             state, folder, options["--on-error"], lambda fd: _ask(folder, {"op": "grant"}, [fd], wait)
         )
 
-    if stage == "poststop":  # installed hooks may still ask for it, but the daemon sees each exit by itself
+    if stage == "poststop":  # there is nothing to do, because the daemon sees each exit by itself
         return 0
 
     fields = {"id": str(state["id"]), "bundle": str(state.get("bundle", ""))}
     if fields["bundle"] == "/":
-        # crun reports its working folder, which it loses as it makes nodes for a user namespace. Its child,
-        # which has run nothing of the image yet, is still there.
+        # crun reports its working folder as the bundle, but changes to "/" when it makes nodes for a user
+        # namespace. Its child is still in the bundle, and has run nothing of the image yet.
         state["bundle"] = fields["bundle"] = posix.readlink(f"/proc/{state['pid']}/cwd")
     try:
         config = posix.open(f"{fields['bundle']}/config.json", posix.O_RDONLY)

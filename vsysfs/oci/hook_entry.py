@@ -12,9 +12,10 @@ UDEV_VARIABLE = ("SYSTEMD_DEVICE_VERIFY_SYSFS", "0")
 
 
 def hook_entry(stage: str, runtime_dir: str | os.PathLike[str], *extra: str) -> dict[str, Any]:
-    """An entry for `hooks`.
+    """Return the entry for a config's `hooks` that runs our hook at this stage.
 
-    The interpreter is isolated, and `env` is not empty, or runc would pass one on.
+    The environment must not affect the hook. So Python runs isolated, and `env` is not left empty, since runc
+    would then pass on an environment of its own.
     """
     return {
         "path": sys.executable,

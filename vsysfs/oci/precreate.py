@@ -13,7 +13,10 @@ from vsysfs.oci.hook_entry import UDEV_VARIABLE, hook_entry, is_ours
 
 
 def precreate(config: Config, folder: str, on_error: str, ask: Callable[[int], dict[str, Any]]) -> int:
-    """Prints the config with what the daemon grants. Whether it may start is for `createRuntime` to say."""
+    """Print the config with the nodes that the daemon grants and our hook, and return the exit code.
+
+    If no daemon answers, this only warns. The `createRuntime` hook then decides whether the container starts.
+    """
     fd = memfd_create("config")
     os.write(fd, json.dumps(config).encode())
     reply = ask(fd)
@@ -44,7 +47,7 @@ def _add_nodes(config: Config, nodes: list[dict[str, Any]], *, rootless: bool) -
         numbers = {"type": "c", "major": node["major"], "minor": node["minor"]}
         if node["path"] not in taken:
             _extend(linux, "devices", [{"path": node["path"], **numbers, "fileMode": node["mode"]}])
-        if not rootless:  # which has no device cgroup, and fails on a rule for one
+        if not rootless:  # a rootless container has no device cgroup, and a rule for one makes it fail
             _extend(
                 linux.setdefault("resources", {}), "devices", [{"allow": True, **numbers, "access": "rw"}]
             )

@@ -34,7 +34,10 @@ _AGENT_VOLUME = re.compile(
 
 
 class OutOfReach(Failure):
-    """crun makes its child undumpable. Only root of the user namespace that crun began in may then enter."""
+    """This user may not look into the container's process.
+
+    crun makes its child undumpable. Then only root of the user namespace that crun began in may enter it.
+    """
 
 
 def rootfs_of(config: Config, bundle: str) -> str:
@@ -43,9 +46,9 @@ def rootfs_of(config: Config, bundle: str) -> str:
 
 @contextmanager
 def container_root(pid: int, rootfs: str) -> Iterator[int]:
-    """The container's root, with its mounts.
+    """Yield a descriptor of the container's root folder, with the container's mounts below it.
 
-    Before the pivot it is at `rootfs` in the process's namespace.
+    Hooks run before `pivot_root`, so that folder is still at `rootfs` in the process's mount namespace.
     """
     try:
         outer = os.open(f"/proc/{pid}/root", os.O_PATH | os.O_DIRECTORY)
@@ -58,7 +61,10 @@ def container_root(pid: int, rootfs: str) -> Iterator[int]:
 
 
 def _agreed(annotations: Mapping[str, str], keys: tuple[str, ...]) -> str | None:
-    """An engine writes its own key, but may let a pod write the other engine's. So they must agree."""
+    """Return the value that these annotations have, or None if they are absent or differ.
+
+    An engine writes its own key, but may let a pod forge the other engine's key.
+    """
     values = {annotations[key] for key in keys if key in annotations}
     return values.pop() if len(values) == 1 else None
 
@@ -99,18 +105,23 @@ def _read_only_in_sys(config: Config) -> tuple[str, ...]:
 
 
 def _search_depth(*ends: str) -> int:
-    """Binds outside /dev are volumes: large, perhaps remote, and open to the workload's own mknod."""
+    """Return how deep to search a bind mount for nodes, given its source or destination.
+
+    A bind outside /dev is a volume, and is not searched. It may be large or remote, and the job could make
+    nodes of its own there.
+    """
     return 3 if any(f"{path}/".startswith("/dev/") for path in ends) else 0
 
 
 def _granted(config: Config, root: int | None, own_dev: bool, pid: int | None) -> tuple[set[int], str]:
-    """The container's nodes, and a warning if some of them may not open."""
+    """Return the device numbers of the container's nodes, and a warning if it may be unable to open some."""
     devices = (config.get("linux") or {}).get("devices") or ()
     numbers = [(d.get("major", 0), d.get("minor", 0)) for d in devices if d.get("type") in ("c", "u")]
     listed = {os.makedev(*pair) for pair in numbers if is_device_number(*pair)}
     if root is None:
         return listed, ""
-    in_dev = {rdev for _, rdev in find_nodes(root, "/dev")} if own_dev else set()  # an image's proves nothing
+    # A node that came with the image was not granted.
+    in_dev = {rdev for _, rdev in find_nodes(root, "/dev")} if own_dev else set()
     bound: set[int] = set()
     for mount in filter(_is_bind, config.get("mounts") or ()):
         destination = _destination(mount)
@@ -121,7 +132,7 @@ def _granted(config: Config, root: int | None, own_dev: bool, pid: int | None) -
 
 
 def bound_nodes(config: Config) -> set[int]:
-    """The nodes that bind mounts will bring, judged by their sources."""
+    """Return the device numbers of the nodes that bind mounts will bring, by looking at their sources."""
     with closing_fd(os.open("/", os.O_PATH)) as root:
         sources = [mount.get("source", "") for mount in filter(_is_bind, config.get("mounts") or ())]
         return {rdev for source in sources for _, rdev in find_nodes(root, source, _search_depth(source))}
@@ -139,10 +150,11 @@ def _netdevs(config: Config, root: int | None, pid: int | None) -> dict[str, str
 
 
 def netdevs_in(sysfs: int, *, is_volume: bool = False) -> dict[str, str]:
-    """The host's sysfs has lost an interface that was moved into the container.
+    """Return the hardware interfaces that a container's sysfs lists, each with the name of its device.
 
-    It crosses no mount, because the daemon must never wait on its own filesystem, unless the caller knows
-    that class/net `is_volume`, and no cover.
+    The host's sysfs no longer lists an interface that was moved into the container. The lookup crosses no
+    mount, because that could be a cover, and the daemon must never wait on its own filesystem. Pass
+    `is_volume` if the mount at class/net is known to be a volume, which is safe to enter.
     """
     found = {}
     with suppress(OSError):
@@ -169,10 +181,10 @@ def _asked_views(config: Config) -> list[str]:
 def container_from_config(
     id: str, config: Config, root: int | None, asked: Sequence[str] = (), pid: int | None = None
 ) -> Container:
-    """Describes the container that a config makes.
+    """Describe the container that a config makes.
 
-    `root` is its root with its mounts made; without one, only `linux.devices` counts. `pid` is its first
-    process; without one, its device rules are not taken to be in force.
+    `root` is a descriptor of its root folder, with its mounts in place. Without one, only the nodes in
+    `linux.devices` count. `pid` is its first process. Without one, its device rules are ignored.
     """
     annotations = config.get("annotations") or {}
     dev = _mount_at(config, "/dev")
@@ -227,7 +239,7 @@ def _is_on_another_mount(root: int, path: str) -> bool:
 
 
 def masked_paths(pid: int) -> tuple[str, ...]:
-    """Return the `maskedPaths` of a container that has pivoted, as its mounts tell them."""
+    """Return the `maskedPaths` of a container that is already running, from its mount table."""
     return tuple(
         mount.point
         for mount in read_mounts(f"/proc/{pid}/mountinfo")
@@ -236,6 +248,9 @@ def masked_paths(pid: int) -> tuple[str, ...]:
 
 
 def _is_mask(mount: Mount) -> bool:
-    """Runtimes hide a file under /dev/null, and a folder under an empty tmpfs or crun's empty folder."""
+    """Return whether a mount is one with which a runtime hides a path.
+
+    Runtimes hide a file under /dev/null, and a folder under an empty tmpfs or crun's empty folder.
+    """
     is_empty_tmpfs = mount.kind == "tmpfs" and mount.read_only and mount.root == "/"
     return is_empty_tmpfs or mount.root == "/null" or mount.root.endswith("/.empty-directory")
