@@ -1,6 +1,7 @@
 """The script that engines start as the OCI hook, with `python -I -S`.
 
-The hook itself is oci/hook.py. Python compiles a script anew at every start, and a module only once.
+The hook's code is in oci/hook.py, because Python caches a compiled module but compiles a script at every
+start.
 """
 
 import sys
