@@ -1,4 +1,7 @@
-"""The kernel's end of the mount, which outlives every worker. Standard library only: the keeper uses it."""
+"""The FUSE connection to the kernel, which outlives every worker.
+
+The keeper uses this module, so it imports only the standard library.
+"""
 
 import errno
 import fcntl
@@ -12,13 +15,14 @@ from vsysfs.base.errors import Failure
 
 #: The largest request that libfuse agrees to, in pages. A page has 64 KiB on Grace and POWER.
 _REQUEST_PAGES = 256
-#: The kernel refuses a read into less than the largest request that it could send. One page is for headers.
+#: The kernel refuses a read whose buffer could not hold the largest request. The extra page is for headers.
 REQUEST_BUFFER = (_REQUEST_PAGES + 1) * os.sysconf("SC_PAGE_SIZE")
 _HEADER = struct.Struct("=IiQ")  # of a reply: length, error or notification code, request id
 _NOTIFY_INVAL_ENTRY, _NOTIFY_RESEND = 3, 7
 _IOC_CLONE = 0x4004E500 if os.uname().machine.startswith("ppc") else 0x8004E500
 _SWEPT_REQUESTS = 20_000
-#: Marks the id of the notice that an earlier request's caller got a signal. Such notices jump the queue.
+#: The bit that is set in the id of an interrupt, the kernel's notice that a request's caller got a signal.
+#: Interrupts are delivered ahead of other requests.
 _INTERRUPT = 1
 
 
@@ -36,19 +40,22 @@ def open_device() -> int:
 
 
 def read_init(connection: int) -> bytes:
-    """The kernel's first request. It is sent once, and every worker needs it."""
+    """Read the kernel's first request, INIT. The kernel sends it only once, but every worker needs it."""
     return os.read(connection, REQUEST_BUFFER)
 
 
 def new_queue(connection: int) -> int:
-    """A descriptor for one worker. Closing it fails the requests that were read from it, and no others."""
+    """Return a clone of the connection for one worker to read requests from.
+
+    Closing it fails the requests that were read from it, and no others.
+    """
     queue = open_device()
     fcntl.ioctl(queue, _IOC_CLONE, struct.pack("I", connection))
     return queue
 
 
 def resend(connection: int) -> bool:
-    """Has the kernel queue a dead worker's requests again. False before Linux 6.9."""
+    """Have the kernel queue a dead worker's requests again. Returns False before Linux 6.9, which cannot."""
     try:
         os.write(connection, _HEADER.pack(_HEADER.size, _NOTIFY_RESEND, 0))
     except OSError:
@@ -57,16 +64,17 @@ def resend(connection: int) -> bool:
 
 
 def ends_within(connection: int, seconds: float) -> bool:
+    """Return whether the kernel ends the connection within this time."""
     poll = select.poll()
     poll.register(connection, select.POLLERR)
     return bool(poll.poll(seconds * 1000))
 
 
 def fail_stale(queue: int) -> None:
-    """Answers a dead worker's requests with ESTALE, on which the kernel tries a path's lookup or open again.
+    """Answer a dead worker's requests with ESTALE, which makes the kernel retry a lookup or an open.
 
-    Their ids died with the worker, but ids count up by two. So the next request, which the caller must cause,
-    tells where they end.
+    Only the dead worker knew their ids, but ids count up by two. So this reads the next request, which the
+    caller must cause, and answers that id and the ones before it.
     """
     os.set_blocking(queue, False)
     with suppress(OSError):
@@ -80,6 +88,6 @@ def fail_stale(queue: int) -> None:
 
 
 def invalidation(parent: int, name: bytes) -> bytes:
-    """The message that makes the kernel forget a name."""
+    """Return the message that makes the kernel drop a name from its cache."""
     body = struct.pack("=QII", parent, len(name), 0) + name + b"\0"
     return _HEADER.pack(_HEADER.size + len(body), _NOTIFY_INVAL_ENTRY, 0) + body

@@ -1,6 +1,7 @@
 """The inode numbers of one view.
 
-They are journalled before the kernel learns them, and so outlive a worker.
+Each number is written to a journal before the kernel learns it. A new worker reads the journal, and so
+understands the numbers that its predecessor gave out.
 """
 
 import functools
@@ -28,12 +29,12 @@ _T = TypeVar("_T", str, Entry)
 
 
 class Inode(NamedTuple):
-    """Something that the kernel was told. A path whose entry changes gets a new number."""
+    """What the kernel was told about one path. A path whose entry changes gets a new number."""
 
     number: int
     path: str
     entry: Entry | None  # None: the kernel remembers that the path is absent
-    stable: bool  # the kernel does not ask again until it is told to
+    stable: bool  # the kernel caches it, and does not ask again until we invalidate it
 
     def stands_for(self, entry: Entry | None) -> bool:
         """Whether what the kernel was told is true of a path that has this entry now."""
@@ -42,7 +43,7 @@ class Inode(NamedTuple):
 
 @functools.lru_cache(maxsize=20_000)
 def _shared(value: _T) -> _T:
-    """Views hold much the same paths and entries."""
+    """Return one shared copy of a value. This saves memory, as views hold much the same paths and entries."""
     return value
 
 
@@ -61,9 +62,10 @@ def _pack(inode: Inode, flags: int = 0) -> bytes:
 
 
 def _unpack(journal: bytes) -> Iterator[tuple[Inode, bool, int]]:
-    """Each whole record: its inode, whether that is gone, and where it ends.
+    """Yield each record's inode, whether that inode is gone, and the offset at which the record ends.
 
-    A kill can cut the last one short. One with an impossible number is damaged, and ends the journal too.
+    It stops at a record that is incomplete, as a killed worker can leave one, or that has an impossible
+    number.
     """
     at = len(_MAGIC)
     while at + _RECORD.size <= len(journal):
@@ -81,6 +83,8 @@ def _unpack(journal: bytes) -> Iterator[tuple[Inode, bool, int]]:
 
 
 class InodeTable:
+    """One view's inodes, by number and by path. It starts from the journal, if there is one."""
+
     def __init__(self, journal: str, files: MemoryFiles) -> None:
         self.by_number: dict[int, Inode] = {}
         self.by_path: dict[str, Inode] = {}
@@ -89,10 +93,10 @@ class InodeTable:
         self._closed = False
         self._unsaved: list[bytes] = []
         self._records = 0
-        self._failed = 0.0  # when a write last did
+        self._failed = 0.0  # when the last write failed, or 0 if it succeeded
         self._last = ROOT
-        #: Dropped, but perhaps still in the kernel's cache. The journal keeps them, for a next worker to drop
-        #: again.
+        #: Inodes that we have dropped but the kernel may still cache. They stay in the journal, so that a new
+        #: worker would drop them again.
         self._leaving: dict[int, Inode] = {}
         data = files.read(journal) if journal in files else b""
         end = len(_MAGIC) if data.startswith(_MAGIC) else 0
@@ -103,9 +107,10 @@ class InodeTable:
                 self._unindex(earlier)
             if not gone:
                 self._index(inode)
-        #: The journal ends with a whole record, and lacks none.
+        #: Whether the journal ends with a whole record and lacks none. If not, `save` writes it anew.
         self._may_append = 0 < end == len(data)
-        # The kernel may hold numbers that never reached the journal. They must not go to other files.
+        # The kernel may hold numbers that never reached the journal. Skip far ahead, so that none of them is
+        # given to another file.
         self._last = (self._last + random.randrange(1 << 18, 1 << 24)) % (1 << NUMBER_BITS) or ROOT
 
     def _index(self, inode: Inode) -> None:
@@ -119,7 +124,7 @@ class InodeTable:
         self.absent -= inode.entry is None
 
     def remember(self, path: str, entry: Entry | None, stable: bool) -> Inode:
-        """The inode to tell the kernel of, after `save`."""
+        """Return the inode for a path, and add one if needed. Call `save` before telling the kernel of it."""
         old = self.by_path.get(path)
         if old and old.stands_for(entry):
             if old.stable or not stable:
@@ -139,16 +144,18 @@ class InodeTable:
                 return self._last
 
     def drop(self, inode: Inode) -> None:
-        """Call `settle` once the kernel has dropped it too."""
+        """Take an inode out of the table. Call `settle` once the kernel has dropped it too."""
         if self.by_number.get(inode.number) is inode:
             self._unindex(inode)
             self._leaving[inode.number] = inode
 
     def settle(self, inodes: list[Inode]) -> None:
+        """Write to the journal that these dropped inodes have left the kernel's cache."""
         self._unsaved += [_pack(inode, _GONE) for inode in inodes if self._leaving.pop(inode.number, None)]
         self.save()
 
     def save(self) -> None:
+        """Write the changes to the journal. If that fails, a later call tries again."""
         if not (self._unsaved or self._failed) or self._closed:
             return
         self._records += len(self._unsaved)
@@ -160,7 +167,7 @@ class InodeTable:
         with suppress(OSError):
             self._may_append = may_append and self._files.append(self._journal, data)
         if not self._may_append:
-            # If this fails too, views go on working. Only a crash would then cost open files.
+            # If this fails too, views go on working, but open files would not survive a crash.
             with suppress(OSError):
                 self._rewrite()
                 self._may_append = True

@@ -1,4 +1,4 @@
-"""Makes the kernel forget what is no longer true."""
+"""Removes names from the kernel's cache when a view's answer for them has changed."""
 
 import os
 from collections.abc import Awaitable, Callable, Iterable
@@ -14,7 +14,7 @@ _VIEWS_AT_ONCE = 16
 
 
 class Invalidator:
-    """Sends invalidations, and holds on to those that it could not send.
+    """Sends invalidations to the kernel, and keeps those that it could not send for the next try.
 
     `send` writes them to the kernel from another process, and raises Failure if it could not.
     """
@@ -28,7 +28,7 @@ class Invalidator:
         self.error: Exception | None = None
 
     async def notify(self, names: Iterable[tuple[int, str]] = ()) -> None:
-        """Send these names, each with its folder's inode number, and all that earlier tries left."""
+        """Invalidate these names, each with its folder's inode number, and any that are still unsent."""
         self._unsent += b"".join(invalidation(parent, os.fsencode(name)) for parent, name in names)
         async with self._lock:
             data, unsettled = self._unsent, list(self._unsettled)
@@ -44,7 +44,7 @@ class Invalidator:
                 served.inodes.settle(inodes)
 
     async def refresh(self, views: Iterable[ServedView], suspect: Callable[[Inode], bool]) -> None:
-        """Checks the suspects among all that the kernel was told of these views."""
+        """Check the inodes that `suspect` picks in these views, and invalidate the outdated ones."""
         for count, served in enumerate(list(views), 1):
             if stale := await served.drop_stale(suspect):
                 self._unsettled.append((served, [inode for _, inode in stale]))

@@ -23,7 +23,8 @@ _FUSERMOUNT_SECONDS = 60
 def _mount(path: str) -> int:
     fd = open_device()
     owner = f"user_id={os.getuid()},group_id={os.getgid()}"
-    # Not `nodev`: a node that we serve then opens the real driver, under the caller's device cgroup.
+    # We leave out `nodev`, so that a node in a view opens the real driver. The caller's device cgroup still
+    # applies.
     flags = linux.MS_RDONLY | linux.MS_NOSUID | linux.MS_NOEXEC
     linux.mount(
         "vsysfs", path, FUSE_TYPE, flags, f"fd={fd},rootmode=40000,{owner},allow_other,default_permissions"
@@ -32,9 +33,10 @@ def _mount(path: str) -> int:
 
 
 def mount_privately(scratch: str, user_namespace: int | None) -> list[int]:
-    """Returns the connection, and the descriptor of a mount namespace that holds nothing else.
+    """Mount the filesystem in a new mount namespace that holds nothing else.
 
-    No crash can leave such a mount behind, no container can stumble on it, and it can pass to another pod.
+    Returns the descriptors of the connection and of that namespace. A crash cannot leave such a mount behind,
+    no container can come across it, and it can be handed to a daemon in another pod.
     """
 
     def work() -> Sequence[int]:
@@ -57,14 +59,14 @@ def mount_privately(scratch: str, user_namespace: int | None) -> list[int]:
 
 
 def mount_here(path: str) -> int:
-    """Mounts in this namespace, through fusermount3 if need be, and returns the connection."""
+    """Mount in this namespace, through fusermount3 if we lack the right, and return the connection."""
     if linux.may_mount():
         return _mount(path)
     os.close(open_device())
     options = "ro,noexec,default_permissions,fsname=vsysfs,subtype=vsysfs"
     try:
         return _fusermount(path, f"{options},allow_other")
-    except Failure:  # allow_other is for /etc/fuse.conf to allow
+    except Failure:  # /etc/fuse.conf may not permit allow_other
         return _fusermount(path, options)
 
 
@@ -104,15 +106,15 @@ def unmount(path: str) -> None:
     if linux.may_mount():
         linux.umount(path)
     else:
-        with suppress(Failure):  # the daemon is leaving, and must clear the rest away
+        with suppress(Failure):  # the daemon is exiting, and must go on with its clean-up
             _run_fusermount(["-u", "-z", "--", path])
 
 
 def start_probe(path: str, namespace: int | None) -> int:
-    """Forks a process that exits with 0 once the filesystem has answered it, and returns its pid.
+    """Fork a process that exits with 0 once the filesystem has answered it, and return its pid.
 
-    Whoever holds the connection must not ask: killed while it waits, it could never close it, and so never
-    exit.
+    The process that holds the connection must not make this request itself. If it were killed while waiting
+    for the answer, it could never close the connection, and so could never exit.
     """
     pid = os.fork()
     if pid:
@@ -126,5 +128,6 @@ def start_probe(path: str, namespace: int | None) -> int:
                 linux.setns(linux.owner_of(namespace), linux.CLONE_NEWUSER)
             linux.setns(namespace, linux.CLONE_NEWNS)
         os.closerange(0, os.sysconf("SC_OPEN_MAX"))
-        code = int(os.statvfs(path).f_namemax != NAME_MAX)  # never cached
+        # The kernel never caches statfs, so the worker must answer.
+        code = int(os.statvfs(path).f_namemax != NAME_MAX)
     os._exit(code)

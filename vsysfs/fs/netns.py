@@ -30,9 +30,10 @@ class ReaderNetworks:
         self._warned = False
 
     def read_as(self, reader: int | None, read: Callable[[], bytes]) -> bytes:
-        """Calls `read` in the network namespace of the thread `reader`, and blocks until it returns.
+        """Call `read` in the network namespace of the thread `reader`, and wait for its result.
 
-        If that is out of reach, it calls `read` in the daemon's own, and logs so the first time.
+        If that namespace cannot be entered, call `read` in the daemon's own, and log a warning the first
+        time.
         """
         try:
             namespace = self._open_namespace(reader)
@@ -40,7 +41,7 @@ class ReaderNetworks:
                 result = _call_in(namespace, read)
             finally:
                 os.close(namespace)
-        except (Failure, OSError, RuntimeError) as error:  # the last, if no thread is to be had
+        except (Failure, OSError, RuntimeError) as error:  # RuntimeError: no thread could be started
             self._warn_once(error)
             return read()
         return result.unwrap()
@@ -65,7 +66,7 @@ class ReaderNetworks:
 
 
 def _call_in(namespace: int, read: Callable[[], bytes]) -> outcome.Outcome[bytes]:
-    """What `read` returns or raises in a network namespace. Only a failure to enter is raised here."""
+    """Return what `read` returns or raises in a network namespace. Raises only if it cannot enter."""
     if os.path.samestat(os.fstat(namespace), os.stat("/proc/self/ns/net")):
         return outcome.capture(read)
 
@@ -73,6 +74,7 @@ def _call_in(namespace: int, read: Callable[[], bytes]) -> outcome.Outcome[bytes
         linux.setns(namespace, linux.CLONE_NEWNET)
         return outcome.capture(read)
 
-    # The thread ends with this one call: under `podman unshare` it may enter, but never return to the host's.
+    # Use a thread that ends after this call. Under `podman unshare`, a thread may enter the namespace but
+    # cannot return to the host's.
     with ThreadPoolExecutor(max_workers=1) as thread:
         return thread.submit(enter_and_read).result()

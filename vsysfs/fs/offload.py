@@ -1,4 +1,4 @@
-"""Runs what may block, such as a read of a port's counters, off the event loop and within limits."""
+"""Runs calls that may block, such as a read of a port's counters, in a limited number of threads."""
 
 import errno
 import os
@@ -16,19 +16,23 @@ _MAX_WAITING = 1024
 
 
 class Offloader:
-    """One for each view. A stuck attribute holds one thread, however many readers it has.
+    """Runs one view's blocking calls, one at a time for each key, which is a file's path.
 
-    A read that ends wakes only the next reader. To wake a thousand each time would starve other requests.
+    So a file that is stuck holds one thread, however many readers it has. A read that ends wakes only the
+    next reader, because waking a thousand each time would starve other requests.
     """
 
     def __init__(self) -> None:
-        #: For each key that is being read, the turn that its other readers wait for.
+        #: For each key that is being read, the semaphore on which its other readers wait.
         self._turns: dict[str, trio.Semaphore] = {}
         self._threads = trio.Semaphore(_MAX_THREADS)
         self._waiting = 0
 
     async def run(self, key: str, work: Callable[[], _T]) -> _T:
-        """Raises OSError: the work's own, EAGAIN if too many wait, or ETIMEDOUT."""
+        """Run `work` in a thread, after earlier work with the same key, and return its result.
+
+        Raises the work's own OSError, or EAGAIN if too many calls are waiting, or ETIMEDOUT.
+        """
         deadline = trio.current_time() + _DEADLINE
         await self._take(self._turns.setdefault(key, trio.Semaphore(1)), deadline)
         try:
@@ -51,7 +55,7 @@ class Offloader:
 
         try:
             trio.lowlevel.start_thread_soon(work, deliver)
-        except (RuntimeError, MemoryError):  # no thread is to be had: the job is at one of its limits
+        except (RuntimeError, MemoryError):  # a limit keeps us from starting a thread, so work in this one
             finish()
             return work()
         await _wait(finished.wait, deadline)

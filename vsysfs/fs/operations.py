@@ -1,7 +1,8 @@
 """The FUSE handlers.
 
-An inode number is a view's slot and a number in its table. A handle adds a serial below that. A file whose
-value can change gets a new node from each lookup, whose id adds a serial above it.
+An inode number has the view's slot in its high bits, and a number from that view's table in its low bits. A
+file handle is an inode number with a serial number appended below it. A file whose value can change gets a
+new node id from each lookup: its inode number with a serial number above it.
 """
 
 import errno
@@ -33,9 +34,10 @@ _NUMBER_MASK = (1 << NUMBER_BITS) - 1
 _INODE_BITS = 64 - _SERIAL_BITS
 _INODE_MASK = (1 << _INODE_BITS) - 1
 _FOREVER = 1e9
-#: Events tell of every new device, but not of every attribute that a driver adds to one.
+#: How long the kernel may remember that a name is absent. Events announce every new device, but not every
+#: attribute that a driver adds to one.
 _ABSENT_SECONDS = 60
-_MAX_OPEN = 256  # values and listings held for one view; the others are read again
+_MAX_OPEN = 256  # how many values or listings a view holds for open files; others are read again
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -44,7 +46,7 @@ _R = TypeVar("_R")
 def _guarded(
     handler: Callable[Concatenate["Filesystem", _P], Awaitable[_R]],
 ) -> Callable[Concatenate["Filesystem", _P], Coroutine[Any, Any, _R]]:
-    """Turns any exception into an errno. Otherwise it would end pyfuse3's loop, for every view."""
+    """Turn any exception of a handler into an errno. Otherwise it would end pyfuse3's loop for all views."""
 
     @functools.wraps(handler)
     async def guard(self: "Filesystem", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -55,7 +57,7 @@ def _guarded(
             raise
         except OSError as error:
             raise FUSEError(error.errno or errno.EIO) from None
-        except Exhausted:  # `status` tells of it
+        except Exhausted:  # `status` reports the lack of descriptors
             raise FUSEError(errno.EIO) from None
         except Exception:
             log.exception("%s%r failed", handler.__name__, args[:2])
@@ -74,7 +76,8 @@ def _owner() -> tuple[int, int]:
 def _attributes(number: int, entry: Entry, seconds: float, time: int) -> EntryAttributes:
     attributes = EntryAttributes()
     attributes.st_ino = InodeT(number)
-    attributes.generation = time  # the view's: when slots come round again, the kernel drops the old inodes
+    # This differs for each view, so the kernel drops old inodes when a slot is reused.
+    attributes.generation = time
     attributes.st_mode = pyfuse3.ModeT(entry.mode)
     attributes.st_size = entry.size
     attributes.st_rdev = entry.rdev
@@ -95,10 +98,11 @@ def _describe(served: ServedView, inode: Inode | None) -> EntryAttributes:
 
 
 def _rest_of(listing: list[Inode], place: int) -> list[tuple[Inode, int]]:
-    """Return the entries that follow a place, each with its own, even if another worker began the listing.
+    """Return the entries that follow a place in a listing, each with its own place.
 
-    A place holds the count of entries so far, and the last one's number. If that has gone, the next one has
-    moved up into its index.
+    A place is the offset at which the kernel resumes, and is valid even if another worker began the listing.
+    It holds the count of entries so far, and the last one's inode number. If that entry is gone, the next one
+    has moved up into its index.
     """
     count, number = place >> NUMBER_BITS, place & _NUMBER_MASK
     if not count and place > 2:  # the daemon that we took over from began it, in the order of the numbers
@@ -110,6 +114,7 @@ def _rest_of(listing: list[Inode], place: int) -> list[tuple[Inode, int]]:
 
 
 def _hold(held: dict[int, _R], handle: int, value: _R) -> None:
+    """Store a value for an open handle, and drop the oldest if there are too many."""
     held[handle] = value
     if len(held) > _MAX_OPEN:
         del held[next(iter(held))]
@@ -133,7 +138,10 @@ class Filesystem(pyfuse3.Operations):
         self._lookups = random.getrandbits(_SERIAL_BITS)
 
     def _find(self, number: int, error: int = errno.ESTALE) -> tuple[ServedView, Inode, Entry]:
-        """What an inode number stands for. If it is gone, ESTALE has the kernel look the path up again."""
+        """Return the view, inode and entry that an inode number stands for.
+
+        If it is gone, raise `error`. The default, ESTALE, makes the kernel look the path up again.
+        """
         served = self.views.get((number & _INODE_MASK) >> NUMBER_BITS)
         inode = served.inodes.by_number.get(number & _NUMBER_MASK) if served else None
         if served is None or inode is None or inode.entry is None:
@@ -142,6 +150,7 @@ class Filesystem(pyfuse3.Operations):
         return served, inode, inode.entry
 
     def _is_top(self, number: int) -> bool:
+        """Whether an inode number is that of the folder which holds all the views."""
         return number == ROOT and 0 not in self.views
 
     def _new_handle(self, number: int) -> FileHandleT:
@@ -149,7 +158,7 @@ class Filesystem(pyfuse3.Operations):
         return FileHandleT((number & _INODE_MASK) << _SERIAL_BITS | self._serial)
 
     def _new_handle_for(self, opener: int, number: int) -> FileHandleT:
-        """A handle by which `read`, which pyfuse3 tells nothing of its caller, can find the opener."""
+        """Return a new handle and save which thread opened it, as pyfuse3 does not tell `read` its caller."""
         for _ in range(PLACES):
             handle = self._new_handle(number)
             if self._openers.has_room(handle):
@@ -181,7 +190,8 @@ class Filesystem(pyfuse3.Operations):
         if inode and inode.entry and not inode.stable and served.is_new_each_time(inode.path, inode.entry):
             self._lookups = self._lookups % ((1 << _SERIAL_BITS) - 1) + 1
             attributes.st_ino = InodeT(self._lookups << _INODE_BITS | attributes.st_ino)
-            attributes.attr_timeout = 0  # so that `stat` asks `getattr`, which gives the steady number
+            # So that `stat` calls `getattr`, which gives the inode number without the serial.
+            attributes.attr_timeout = 0
         return attributes
 
     @_guarded
@@ -263,7 +273,7 @@ class Filesystem(pyfuse3.Operations):
                 )
         for inode, place in _rest_of(listing, start_id):
             name = os.fsencode(inode.path.rpartition("/")[2])
-            # One that went stale since must not get back into the kernel's cache.
+            # Skip an inode that was dropped since we listed it, or it would get back into the kernel's cache.
             if inode.number in served.inodes.by_number and not pyfuse3.readdir_reply(
                 token, name, _describe(served, inode), place
             ):

@@ -44,7 +44,8 @@ class ServedView:
         self.base = slot << NUMBER_BITS
         self.offloader = Offloader()
         self.networks = networks
-        #: What `read` needs to know of a stable file, by inode number.
+        #: The verdicts on files that change only with a device event, by inode number, so that `read` need
+        #: not work them out again.
         self.verdicts: dict[int, Verdict] = {}
         #: Open files' values and open folders' listings, by handle, oldest first.
         self.values: dict[int, bytes] = {}
@@ -75,12 +76,15 @@ class ServedView:
         return table
 
     def renew(self) -> None:
-        """Has the view made anew, after a change of inventory or assignment. `drop_stale` comes next."""
+        """Have the view rebuilt on next use, after its host or assignment has changed.
+
+        The caller must then call `drop_stale`.
+        """
         vars(self).pop("view", None)
         self.verdicts.clear()
 
     def keep_mountpoints(self, paths: Iterable[str]) -> None:
-        """Keeps these paths and their folders as they are: the kernel drops a mount with any of them."""
+        """Never invalidate these paths or their folders, because the kernel would drop their mounts."""
         for path in paths:
             while path and path not in self._mountpoints:
                 self._mountpoints.add(path)
@@ -108,7 +112,7 @@ class ServedView:
         return inode if inode and inode.entry else None
 
     def remember(self, path: str, verdict: Verdict) -> Inode | None:
-        """The inode to tell the kernel of; None for an absent path that it must ask about again."""
+        """Return the inode to tell the kernel of, or None for an absent path that it must not cache."""
         table = self.inodes
         has_room = table.absent < _MAX_ABSENT or path in table.by_path
         if verdict.entry is None and not (verdict.stable and has_room):
@@ -117,17 +121,23 @@ class ServedView:
         return self.kept_inode(path) or table.remember(path, verdict.entry, stable)
 
     def __contains__(self, path: object) -> bool:
-        """Whether the kernel has been told that this path is there to stay."""
+        """Whether the kernel has been told that this path exists and may be cached."""
         inode = self.inodes.by_path.get(path) if isinstance(path, str) else None
         return inode is not None and inode.stable and inode.entry is not None
 
     @property
     def overgrown(self) -> bool:
-        """Whether a sweep is due: interfaces come and go under new names, and each leaves inodes behind."""
+        """Whether there are so many inodes that the stale ones should be swept out.
+
+        Interfaces come and go under new names, and each leaves inodes behind.
+        """
         return len(self.inodes.by_number) > self._sweep_at
 
     async def drop_stale(self, suspect: Callable[[Inode], bool]) -> list[tuple[int | None, Inode]]:
-        """Drops the suspects that are no longer true. Returns each with its folder's number, if cached."""
+        """Check the inodes that `suspect` picks, and drop those that are out of date.
+
+        Returns each dropped inode, with its folder's number if the kernel may have cached its name.
+        """
         if self.closed:
             return []
         table = self.inodes
@@ -140,7 +150,7 @@ class ServedView:
             kept = not inode.path or self.kept_inode(inode.path)
             if not kept and not inode.stands_for((await self.verdict(inode.path)).entry):
                 untrue.append(inode)
-        # Only now, because a reader may have been the first to look up a folder meanwhile.
+        # Look for the folders only now: while we waited above, a reader may have looked one up.
         parents = (table.by_path.get(posixpath.dirname(i.path)) if i.stable else None for i in untrue)
         stale = [(self.base | p.number if p else None, i) for p, i in zip(parents, untrue, strict=True)]
         for inode in untrue:
@@ -162,7 +172,7 @@ class ServedView:
         return await self._ask(path, lambda view: view.verdict(path))
 
     async def look_up(self, path: str) -> Inode | None:
-        """The inode of a path whose folder opens, as `remember` gives it."""
+        """Return the inode of a path, as `remember` does. The caller has checked that its folder opens."""
         return self.kept_inode(path) or self.remember(path, await self.verdict(path))
 
     async def children(self, path: str) -> list[Inode]:
@@ -174,7 +184,7 @@ class ServedView:
         return [inode for inode in inodes if inode]
 
     def close(self) -> None:
-        self._make_view = None  # it leads back to us, and a cycle would wait for the collector
+        self._make_view = None  # it refers to this object, and such a cycle would delay freeing both
         self._files.remove(self._journal)
         if "inodes" in vars(self):
             self.inodes.close()

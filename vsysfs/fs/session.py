@@ -18,11 +18,13 @@ _PATIENCE_MS = 1
 
 
 class _Turnstile:
-    """Stands in for the lock and the wait in pyfuse3's loop, by the seam that its own asyncio mode uses.
+    """Replaces the lock and the wait in pyfuse3's main loop, in the way that its own asyncio mode does.
 
-    Those cost several passes through trio's scheduler for each request, more than all the rest of it. A
-    program's next request follows within microseconds, so the task that answered the last one waits for it in
-    `poll`, and lets the scheduler run between bursts.
+    It holds pyfuse3 back while INIT is replayed, and lets no new request in once the session is stopped.
+
+    It also saves time. The originals take several passes through trio's scheduler for each request, which
+    costs more than answering it. A program's next request follows within microseconds, so the task that
+    answered the last one waits for it in `poll`, and lets the scheduler run between bursts.
     """
 
     def __init__(self, fd: int) -> None:
@@ -62,7 +64,10 @@ class Session:
     def __init__(
         self, operations: pyfuse3.Operations, queue: int, init: bytes, connection: int | None
     ) -> None:
-        """Serves `queue`. With `connection`, the kernel still waits there for the answer to `init`."""
+        """Prepare to serve the requests on `queue`.
+
+        `connection` is given only if the kernel is still waiting there for the answer to `init`.
+        """
         self._operations = operations
         self._queue = queue
         self._init = init
@@ -70,9 +75,9 @@ class Session:
         self._turnstile: _Turnstile | None = None
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        """Returns after `stop`, once every request that was read is answered, or when the mount is gone."""
-        # libfuse serves nothing before an INIT, and the kernel sends only one. So we play it in through a
-        # socket.
+        """Serve until the mount is gone, or until `stop` is called and all requests read are answered."""
+        # libfuse serves nothing before it has seen an INIT, and the kernel sends only one. So we replay the
+        # saved INIT through a socket, and then put the real queue in that socket's place.
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         fd = theirs.detach()
         self._turnstile = turnstile = _Turnstile(fd)

@@ -1,4 +1,4 @@
-"""What the worker knows of open files, by handle, in files that outlive it."""
+"""Tables of what the worker knows about open files, by handle. They lie in files that outlive it."""
 
 import mmap
 import os
@@ -12,7 +12,10 @@ _T = TypeVar("_T")
 
 
 class _HandleTable(Generic[_T]):
-    """A value for each handle. Every 4,096th handle has the same place, and `put` replaces what was there."""
+    """A table of fixed size with a value for each handle.
+
+    Handles that differ by a multiple of `PLACES` share a place, and `put` replaces what was there.
+    """
 
     _record: struct.Struct  # the handle and its value
 
@@ -23,7 +26,8 @@ class _HandleTable(Generic[_T]):
     def __init__(self, path: str) -> None:
         fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            os.posix_fallocate(fd, 0, self.size())  # or a full disk would be a SIGBUS
+            # Otherwise a write to the map could raise SIGBUS when space runs out.
+            os.posix_fallocate(fd, 0, self.size())
             self._map = mmap.mmap(fd, self.size())
         finally:
             os.close(fd)
@@ -48,10 +52,10 @@ class _HandleTable(Generic[_T]):
 
 
 class RecentValues(_HandleTable[bytes]):
-    """What open files last read. A long value is no counter, and is not kept.
+    """The value that each open file last read, so that a new worker can finish the same read.
 
-    A program reads "999\\n", and reads on to find the end. If a new worker read the counter again it could
-    find "1000\\n", and would hand over its last byte.
+    A program reads "999\\n", and reads on to find the end. If a new worker read the counter again, it could
+    find "1000\\n" and would return its last byte. Long values are not counters, and are not kept.
     """
 
     _record = struct.Struct(f"=Q{1 + _LONGEST_VALUE}p")
@@ -64,6 +68,9 @@ class RecentValues(_HandleTable[bytes]):
 
 
 class Openers(_HandleTable[int]):
-    """Which thread opened each file whose value depends on its reader: 0 if outside our pid namespace."""
+    """The thread that opened each file whose value depends on its reader.
+
+    The thread's id is 0 if it is outside our pid namespace.
+    """
 
     _record = struct.Struct("=QI")
