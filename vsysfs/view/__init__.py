@@ -1,1 +1,1 @@
-"""Which paths show, what is synthesized, and why. No FUSE and no trio."""
+"""Decides which paths a view shows, what it makes up, and why. It uses neither FUSE nor trio."""

@@ -26,7 +26,10 @@ def _files(folder: str, values: Mapping[str, object]) -> Entries:
 
 
 def place_files(folder: str, root: RootBus, pcie: Link) -> Entries:
-    """What a function's place decides. NCCL reads a link's maximum, and UCX and hwloc its current values."""
+    """Yield the files whose values depend on where a function sits: its NUMA node, CPUs and PCIe link.
+
+    NCCL reads a link's maximum speed and width, and UCX and hwloc read the current ones.
+    """
     yield from _files(
         folder, {"numa_node": root.numa, "local_cpus": root.cpu_mask, "local_cpulist": root.cpu_list}
     )
@@ -35,7 +38,10 @@ def place_files(folder: str, root: RootBus, pcie: Link) -> Entries:
 
 
 def bus_entries(owner: str, name: str, root: RootBus) -> Entries:
-    """A bus below its root or bridge. NCCL and NVSHMEM find a function through its bus's link in class/."""
+    """Yield a bus's folder below its root or bridge, and its link in class/pci_bus.
+
+    NCCL and NVSHMEM find a function through that link.
+    """
     folder = f"{owner}/pci_bus/{name}"
     yield folder, FOLDER
     yield f"{folder}/uevent", Entry.fixed(b"")
@@ -53,7 +59,7 @@ def root_entries(root: RootBus) -> Entries:
 
 
 def bridge_entries(bridge: Bridge, root: RootBus) -> Entries:
-    """A bridge with no driver, and with all the files that lspci, hwloc and libudev insist on."""
+    """Yield a bridge that has no driver, with all the files that lspci, hwloc and libudev require."""
     path, address = bridge.path, posixpath.basename(bridge.path)
     domain, bus, _ = address.split(":")
     vendor, device, sub_vendor, sub_device = bridge.ids

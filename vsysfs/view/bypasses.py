@@ -1,9 +1,10 @@
-"""Gives back to the kernel what lies in a served folder, and so lays out a view's mounts.
+"""Chooses a view's bypasses, which give unchanged parts of a served folder back to the kernel.
 
 A *cover* is a mount of a folder of the view. A *bypass* is a mount of a real folder or file, in its own place
-on top of a cover. Each can lie within the other, to any depth. Below a bypass the view is still right, so
-one that is left out takes away only what the daemon cannot imitate: root's access, `poll` and libudev. Paths
-are relative to /sys.
+on top of a cover. Each can lie within the other, to any depth.
+
+A view is still right where a bypass is left out. The job then loses only what the daemon cannot imitate:
+root's access, `poll`, and being recognised as sysfs by libudev. Paths are relative to /sys.
 """
 
 import os
@@ -20,7 +21,7 @@ from vsysfs.view.paths import SLOTS, follow
 from vsysfs.view.rules import Rules
 from vsysfs.view.view import View
 
-#: Each costs a mount at every start, and a line for whoever reads the mount table.
+#: Each bypass costs a mount whenever a job starts, and a line for every program that reads the mount table.
 MAX_BYPASSES = 512
 
 
@@ -46,7 +47,7 @@ def lay_out(view: View, served: Served, setting: Setting) -> Mounts:
 
 
 def outermost(folders: Collection[str], bypasses: Collection[str] = ()) -> list[str]:
-    """Those of the served folders that need a cover, because no other cover already serves them."""
+    """Return the served folders that need a cover of their own, because no other cover serves them."""
 
     def needs_cover(folder: str) -> bool:
         mounted = (
@@ -77,7 +78,7 @@ class _Finder:
         self._rules = Rules(view.host, view.scope, view.netns_sysfs)
         self._origins = Origins(view.host, view.netns_sysfs)
         self._made_up = view.scope.rebuilt.made_up if view.scope.rebuilt else {}
-        #: A bypass there would hide a mask or a volume.
+        #: The job's mount points and the folders above them. A bypass there would hide a mask or a volume.
         self._blocked = {above for point in setting.mount_points for above in _upwards(point)}
 
     def shows(self, path: str) -> bool:
@@ -86,7 +87,8 @@ class _Finder:
         return not place.moved and path not in self._made_up and not self._rules.hide_path(place)
 
     def bypasses_in(self, folder: str) -> Iterator[tuple[str, FolderId]]:
-        # The status is taken first, so that no stranger can have taken a name since the rules allowed it.
+        # The inode number is read before the rules are asked. So if another device takes the name in between,
+        # the bypass cannot lead to that device.
         for path, status in self._candidates(folder):
             if path in self._served.filtered or path in self._served.whole or not self.shows(path):
                 continue
@@ -96,7 +98,7 @@ class _Finder:
                 yield from self.bypasses_in(path)
 
     def below_hidden_functions(self) -> Iterator[tuple[str, FolderId]]:
-        """The disks of hidden adapters, and a container's own interfaces on such."""
+        """Yield bypasses for disks, and the container's own interfaces, below hidden adapters."""
         scope = self._view.scope
         stubs = tuple(f"{folder}/" for folder in scope.stubs.values())
         paths = [disk for disk in scope.inventory.disk_folders if disk.startswith(stubs) and self.shows(disk)]
@@ -107,9 +109,9 @@ class _Finder:
             yield path, [status.st_dev, status.st_ino]
 
     def _candidates(self, folder: str) -> list[tuple[str, os.stat_result]]:
-        """What the kernel should answer for in a served folder.
+        """Return the entries of a served folder that the kernel should answer for, each with its status.
 
-        Modules and slots are many. In them it matters only what root may write.
+        Modules and slots are too many to bypass all of them, so they count only where root may write to them.
         """
         may_write = self._setting.may_be_root and self._setting.writable
         if folder in ("module", SLOTS.rstrip("/")):
@@ -135,6 +137,9 @@ class _Finder:
 
 
 def _is_roots(name: str, mode: int, may_write: bool) -> bool:
-    """Whether root can do more with a file than anyone can. The daemon lends no privilege."""
+    """Whether root can do more with a file than other users can.
+
+    Such a file needs a bypass, because the daemon offers only what every user may do.
+    """
     only_root_reads = mode & 0o440 and not mode & stat.S_IROTH
     return bool(name == "config" or only_root_reads or (may_write and mode & 0o222))

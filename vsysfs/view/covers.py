@@ -1,7 +1,7 @@
-"""Chooses the folders of /sys that the daemon serves. The kernel keeps all the rest.
+"""Chooses the folders of /sys that the daemon serves. The kernel answers for all the rest.
 
 A folder is served if it lists a hidden or made-up name, or if libraries look there for a device that can
-arrive later. What is in a served folder goes back to the kernel: see bypasses.py. Paths are relative to /sys.
+arrive later. bypasses.py gives its unchanged subfolders back to the kernel. Paths are relative to /sys.
 """
 
 import posixpath
@@ -23,7 +23,8 @@ _SEARCHED = (
     *("bus/pci/devices", "class/drm", "class/accel"),
     *(f"{top}/{name}" for name in _CLASSES for top in ("class", "devices/virtual")),
 )
-#: The folders in these name devices, can run to thousands, and come and go with no event to tell us.
+#: Folders that are served with all that is below them. Their subfolders name devices, can number thousands,
+#: and come and go without an event.
 _UNANNOUNCED = (
     *("kernel/irq", "kernel/iommu_groups", "kernel/pci_switch_link"),
     *(amd.KFD_NODES, amd.KFD_PROCESSES),
@@ -31,12 +32,12 @@ _UNANNOUNCED = (
 
 
 class Setting(NamedTuple):
-    """What matters of a job, besides its view."""
+    """The facts about a job, besides its view, that affect which mounts it needs."""
 
-    own_dev: bool = True  # it gets no node that the host gains
+    own_dev: bool = True  # it has its own /dev, and so gets no node that the host gains later
     #: Its masks, and all that is mounted in its /sys.
     mount_points: Collection[str] = ()
-    #: A process in it could be the host's root; and its /sys is not read-only.
+    #: `may_be_root`: a process in it could be the host's root. `writable`: its /sys is not read-only.
     may_be_root: bool = False
     writable: bool = False
 
@@ -44,8 +45,8 @@ class Setting(NamedTuple):
 class Served(NamedTuple):
     """The folders that the daemon serves. Some may be hidden, or may not exist."""
 
-    filtered: set[str]  # it serves their listings and links
-    whole: set[str]  # it also serves all that is below them
+    filtered: set[str]  # the daemon serves the listings and links in these
+    whole: set[str]  # the daemon serves these and all that is below them
 
 
 def is_guarded(scope: Scope, own_dev: bool) -> bool:
@@ -63,7 +64,8 @@ def choose_served(view: View, mentions: Mentions, setting: Setting) -> Served:
         served.filtered.update(map(posixpath.dirname, scope.port_stubs))
         served.whole.update(_UNANNOUNCED, scope.stubs.values(), scope.port_stubs)
         if not setting.own_dev and not sys.exists("class/infiniband_verbs"):
-            served.filtered.add("class")  # a cover needs a folder to lie on, and the first adapter makes them
+            # The first adapter will create folders there, too late to cover them.
+            served.filtered.add("class")
         _add_hiding(served, view, mentions, setting)
     if view.netns_sysfs:
         served.filtered.update(_lacking_in_own_network(view))
@@ -87,19 +89,21 @@ def _add_peer_memory(served: Served, scope: Scope) -> None:
 
 
 def _add_rebuilt(served: Served, scope: Scope) -> None:
-    """With `rebuild_pci`: the made-up root buses, and the real folders that gain a name."""
+    """Add what `rebuild_pci` changes: the made-up root buses, and the real folders that gain a name."""
     if scope.rebuilt:
         served.whole.update(scope.rebuilt.roots)
         served.filtered.update({*map(posixpath.dirname, scope.rebuilt.made_up)} - {"devices"})
 
 
 def _add_hiding(served: Served, view: View, mentions: Mentions, setting: Setting) -> None:
+    """Add the folders that list a name which this view hides."""
     # A container's own sysfs lacks the host's interfaces, unless it has a volume that shows them.
     has_hosts_interfaces = not view.netns_sysfs or not {"class", CLASS_NET}.isdisjoint(setting.mount_points)
     for hidden in mentions.hidden_by(Rules(view.host, view.scope, None)):
         folder, name = posixpath.split(hidden.path)
         if name == "physical_node" or folder == "devices":
-            # The first is a hidden function's own ACPI node. Every process reads devices/system.
+            # `physical_node` marks a hidden function's own ACPI folder, so serve that whole. In devices/,
+            # serve only the hidden folder itself, because every process reads devices/system.
             served.whole.add(hidden.path if folder == "devices" else folder)
         elif kind_of(folder) is not PathKind.NETWORK or not view.netns_sysfs:
             served.filtered.add(folder)

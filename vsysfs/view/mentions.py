@@ -19,23 +19,24 @@ from vsysfs.view.paths import SLOTS, follow, link_target
 from vsysfs.view.rules import Rules
 from vsysfs.view.scope import DeviceLayout, Scope
 
-#: Their links lead only to devices/system, and a large machine has thousands.
+#: Buses that are not searched. Their links lead only to devices/system, and a large machine has thousands.
 _SYSTEM_BUSES = ("cpu", "memory", "node", "machinecheck")
 #: These links of a device lead to folders that link back to it.
 _MUTUAL_LINKS = ("driver", "firmware_node")
 
 
 class Mention(NamedTuple):
-    """A folder, or a link with its target."""
+    """A name that a view may have to hide: a folder, or a link with its target."""
 
     path: str
     target: str | None = None
 
 
 class Mentions:
-    """The names that a view with no device hides, from which each view finds those that it hides.
+    """The names that would be hidden in a view with no device. Each view picks its own from these.
 
-    All views of one inventory share it, if they have the same `pci_tree`. It reads the host on first use.
+    All views of one inventory share one instance, if they have the same `pci_tree`. It reads the host on
+    first use.
     """
 
     def __init__(self, host: Host, layout: DeviceLayout, pci_tree: RebuiltTree | None = None) -> None:
@@ -45,11 +46,11 @@ class Mentions:
         self._in_function: dict[str, dict[str, list[Mention]]] = {}
 
     def hidden_by(self, rules: Rules) -> Iterator[Mention]:
-        """For each folder that lists a name which these rules hide, one such name."""
+        """Yield one hidden name for each folder that lists any name which these rules hide."""
         shown, functions = rules.scope.shown, self._layout.inventory.functions
         found = [self._outside, *(self._inside(address) for address in shown if address in functions)]
         for folder, mentions in (item for by_folder in found for item in by_folder.items()):
-            if shown.issuperset(ADDRESS.findall(folder)[-1:]):  # or the folder itself is hidden
+            if shown.issuperset(ADDRESS.findall(folder)[-1:]):  # otherwise the folder itself is hidden
                 hidden = (mention for mention in mentions if self._is_hidden(mention, rules))
                 if mention := next(hidden, None):
                     yield mention
@@ -97,7 +98,10 @@ class Mentions:
             ]
 
     def _inside(self, address: str) -> dict[str, list[Mention]]:
-        """What a PCI function lists. A managed one's driver may keep more in the folders below it."""
+        """Return the names in a PCI function's folder that a view may hide, by folder.
+
+        For a managed function, this also looks one level down, where its driver may keep more.
+        """
         if address not in self._in_function:
             function = self._layout.inventory.functions[address]
             mentions = self._listed(function.path)
@@ -108,7 +112,7 @@ class Mentions:
 
     @cached_property
     def _outside(self) -> dict[str, list[Mention]]:
-        """What is found by way of the classes and buses, and of the inventory."""
+        """The names that a view may hide and that the classes, buses and inventory lead to, by folder."""
         if not self._layout.has_devices:
             return {}
         inventory, sys = self._layout.inventory, self._sys
@@ -118,7 +122,7 @@ class Mentions:
         every_device = [link for folder in (*buses, *lists) for link in self._links(folder)]
         links = self._hideable(every_device)
         neighbours = {folder for link in links for folder in self._neighbours(link)}
-        if self._strictest.scope.rebuilt:  # which can move a card of any kind, such as a disk in an array
+        if self._strictest.scope.rebuilt:  # `rebuild_pci` can move any card, such as a disk in an array
             virtual = {
                 link.target for link in every_device if f"{link.target}".startswith("devices/virtual/")
             }

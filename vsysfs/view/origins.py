@@ -42,7 +42,7 @@ class Origins:
         self._interface_trees = (netns_sysfs, host.sys) if netns_sysfs else (host.sys,)
 
     def of(self, path: str, kind: PathKind) -> Iterator[Origin]:
-        """What a path of the view may stand for, best first. These need not exist."""
+        """Yield the real paths that a path of the view may stand for, best first. They need not exist."""
         if kind is PathKind.NETWORK and (match := _INTERFACE.match(path)):
             parent, name = posixpath.split(match[1])
             for tree in self._interface_trees:
@@ -59,7 +59,10 @@ class Origins:
                 yield Origin(path, self._netns_sysfs, path)
 
     def places(self, tree: Tree, real: str) -> list[Origin]:
-        """The reverse of `of`: where in the view a real path may show, best first. Links follow this."""
+        """Return where in the view a real path may show, best first.
+
+        This is the reverse of `of`, and is used to find where a link leads in the view.
+        """
         match = "/net/" in real and _INTERFACE.match(real)
         if not match:
             return [Origin(real, tree, real)]

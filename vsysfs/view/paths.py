@@ -1,4 +1,4 @@
-"""The shapes of sysfs paths. All are relative to /sys."""
+"""Helpers that classify sysfs paths and follow their links. Paths are relative to /sys."""
 
 import enum
 import posixpath
@@ -10,15 +10,15 @@ from vsysfs.host.tree import Tree
 VMBUS_GUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 VIRTUAL_NET = "devices/virtual/net"
 SLOTS = "bus/pci/slots/"
-#: Their children have a bare number for a name, and tell of a device only by what is in them.
+#: Folders whose children are named by a bare number. Only a child's content says which device it is about.
 NUMBERED_FOLDERS = ("kernel/irq/", "kernel/iommu_groups/", SLOTS, f"{KFD_PROCESSES}/")
 _RDMA_CLASS = re.compile(r"/infiniband\w*(?:/|$)")
 
 
 class PathKind(enum.Enum):
-    """What a path is part of. That says which sysfs has it, and whether an event tells of its changes."""
+    """The part of sysfs that a path is in. This decides which sysfs has it, and whether it may be cached."""
 
-    NETWORK = enum.auto()  # each network namespace has its own, and we get only the host's events
+    NETWORK = enum.auto()  # each network namespace has its own, and we get events only for the host's
     RDMA = enum.auto()  # the host has them all, but for those that were moved to another namespace
     NUMBERED = enum.auto()  # interrupts, IOMMU groups, slots and GPU processes, which have no events
     PLAIN = enum.auto()
@@ -47,7 +47,10 @@ def link_target(path: str, text: str) -> str:
 
 
 def link_text(path: str, target: str) -> str:
-    """The text of a link as the kernel writes it: it ends in the target's name, even if that is above it."""
+    """Return the text of a link as the kernel would write it.
+
+    The text always ends in the target's name, even if the target is a folder above the link.
+    """
     folder, name = posixpath.split(f"/{target}")
     return posixpath.join(posixpath.relpath(folder, posixpath.dirname(f"/{path}")), name).removeprefix("./")
 

@@ -16,12 +16,17 @@ _VERSION_FILES = (
 
 
 def reveals(path: str) -> bool:
+    """Whether a path would tell a library that the host has peer memory."""
     folders = (*_MODULES, *amd.PEERMEM_FOLDERS)
     return any(within(path, folder) for folder in folders) or path.startswith(f"{MEMORY_PEERS}/nv")
 
 
 def files(scope: Scope) -> dict[str, bytes]:
-    """What to synthesize where the host lacks it. A false entry would break a job that dma-buf serves."""
+    """Return the peer-memory files that a view makes up where the host lacks them, with their contents.
+
+    By default there are none unless a module is loaded. Claiming one falsely would break a job that works
+    through dma-buf.
+    """
     mode, loaded = scope.assignment.peermem, scope.inventory.peermem
     vendors = {gpu.function.vendor for gpu in scope.gpus or scope.inventory.gpus}
     if AMD in vendors and NVIDIA not in vendors:  # RCCL would take NVIDIA's client for its own

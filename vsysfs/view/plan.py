@@ -20,7 +20,7 @@ from vsysfs.view.present import node_mode
 from vsysfs.view.scope import DeviceLayout
 from vsysfs.view.view import View
 
-#: What a replayed host replaces of this machine's /sys.
+#: The folders of this machine's /sys that a replayed host replaces.
 REPLAYED_TOPS = ("block", "bus", "class", "dev", "devices", "module")
 REPLAYED_IN_KERNEL = ("kernel/irq", "kernel/iommu_groups", "kernel/pci_switch_link", MEMORY_PEERS)
 _INTERFACES = (CLASS_NET, VIRTUAL_NET)
@@ -38,7 +38,7 @@ class Planner:
         self._bound = [top for top in REPLAYED_TOPS if bindable and host.sys.exists(top)]
         self.managed_nodes = frozenset(node.rdev for node in {*inventory.nodes} - {*inventory.control_nodes})
         self._mentions: dict[RebuiltTree | None, Mentions] = {}
-        # The jobs of a daemon that is not the host's root cannot be, and a replayed host is read-only.
+        # A job can write as the host's root only if the daemon is that root and the host is not replayed.
         self._serves_root = host.live and os.geteuid() == 0 and not in_user_namespace()
 
     @cached_property
@@ -57,7 +57,10 @@ class Planner:
         return lay_out(view, served, setting)
 
     def _replayed_mounts(self, view: View, mentions: Mentions, setting: Setting) -> Mounts:
-        """Also serve what cannot be bound in, and give a container its own interfaces back."""
+        """Return the mounts for a replayed host.
+
+        The daemon also serves the folders that cannot be bound in, and a container keeps its own interfaces.
+        """
         whole = {*(top for top in REPLAYED_TOPS if top not in self._bound), *REPLAYED_IN_KERNEL}
         if not self._bound:
             return Mounts(sorted(whole), {})
@@ -73,7 +76,11 @@ class Planner:
         return Mounts(covers, bypasses | own_ids)
 
     def _existing(self, covers: list[str]) -> dict[str, FolderId | None]:
-        """Leave out what has no folder to lie on. This machine may have one that a replayed host lacks."""
+        """Return the covers whose folder exists on the host, each with that folder's id.
+
+        Top folders and those in kernel/ always stay, since this machine may have one that a replayed host
+        lacks.
+        """
         ids = {path: _id_of(self._host.sys, path) for path in covers}
         return {path: id for path, id in ids.items() if id or path.startswith("kernel/") or "/" not in path}
 
@@ -96,14 +103,15 @@ class Planner:
         held = view.scope.devices
         kept = [*view.scope.nodes, *(node for device in held for node in assignment.nodes_of(device))]
         kept += view.scope.counted_nodes
-        if assignment.nvswitches:  # which node is which switch's is not known
+        if assignment.nvswitches:  # we cannot tell which node belongs to which switch, so keep them all
             kept += [node for switch in inventory.nvswitches for node in switch.nodes]
         in_proc: dict[str, list[str] | None] = {}
         shown_in_proc = {device.proc_folder for device in held}
         for path in filter(None, (device.proc_folder for device in inventory.devices)):
             above, name = posixpath.split(path)
             in_proc[above] = (in_proc.get(above) or []) + ([] if path in shown_in_proc else [name])
-        # A covered /proc stops a job from starting rootless containers. A container's is covered anyway.
+        # A mount inside /proc stops a job from starting rootless containers. So hide /proc/bus/pci only in a
+        # container, where the runtime has made such mounts already.
         if container and differs:
             in_proc["bus/pci"] = None
         setting = Setting(own_dev, mount_points, self._serves_root, writable="/sys" not in read_only)

@@ -17,21 +17,22 @@ from vsysfs.view.verdict import FOLDER, Entry, LiveFile, State, Verdict
 
 #: Files of a PCI function that never change. Nor does a slot's address.
 _IDENTITY = {"vendor", "device", "class", "revision", "subsystem_vendor", "subsystem_device", "modalias"}
-#: What the kernel answers from memory, with no lock: these files of a PCI function, and all in these folders.
+#: Reads that cannot block, because the kernel answers from memory with no lock: these files of a PCI
+#: function, and all files in these folders.
 _IN_MEMORY = {"numa_node", "local_cpus", "local_cpulist", "irq", "resource", "uevent"}
 _IN_MEMORY_FOLDERS = ("devices/virtual/dmi/", SLOTS, "devices/system/node/", f"{KFD_NODES}/")
-#: Likewise these of an adapter or an interface.
+#: These files of an adapter or an interface cannot block either.
 _IN_MEMORY_NAMES = {"node_guid", "sys_image_guid", "node_type", "dev_port"}
 _ATTRIBUTE_SIZE = 4096
 
 
 def node_mode(node: Node) -> int:
-    """The mode that udev's rules for RDMA set: all may use verbs, and only root may manage the fabric."""
+    """Return the mode that udev's rules give an RDMA node: all may use verbs, and only root umad and issm."""
     return stat.S_IFCHR | (0o600 if posixpath.basename(node.path).startswith(("umad", "issm")) else 0o666)
 
 
 def link(origin: Origin, text: str, target: Origin, netns_sysfs: Tree | None) -> Verdict:
-    """A link with the real text, unless either of its ends has moved."""
+    """Return the verdict on a link. It keeps its real text, unless the link or its target has moved."""
     state, reason = State.SHOWN, ""
     if origin.moved or target.moved:
         state, reason = State.SYNTHESIZED, "the interface shows as a virtual one"
@@ -43,7 +44,10 @@ def link(origin: Origin, text: str, target: Origin, netns_sysfs: Tree | None) ->
 
 
 def file_or_folder(origin: Origin, status: os.stat_result, host: Host, scope: Scope) -> Verdict:
-    """Anything but a link. It opens only to be read, and only if everyone may read the real one."""
+    """Return the verdict on a file or folder.
+
+    It opens only for reading, and only if every user may read it.
+    """
     tree, real, mode = origin.tree, origin.real, status.st_mode
     state, reason = (
         (State.SYNTHESIZED, "it shows as a virtual interface") if origin.moved else (State.SHOWN, "")
@@ -66,7 +70,7 @@ def file_or_folder(origin: Origin, status: os.stat_result, host: Host, scope: Sc
                 state, reason, Entry.fixed(tree.read(real))._replace(mode=stat.S_IFREG | permissions)
             )
         except OSError:
-            pass  # its reader gets the error
+            pass  # serve it as a live file, so that its reader gets the error
     in_memory = regular and (
         name in (_IN_MEMORY if of_function else _IN_MEMORY_NAMES) or real.startswith(_IN_MEMORY_FOLDERS)
     )
@@ -78,7 +82,8 @@ def file_or_folder(origin: Origin, status: os.stat_result, host: Host, scope: Sc
         may_block=not in_memory,
         read_whole=size <= READ_SIZE and name != "config",
         depends_on_reader=depends_on_netns(tree, real),
-        # The kernel shows the rest to whoever opened the file with CAP_SYS_ADMIN, and that is the daemon.
+        # The kernel shows the rest of `config` only to an opener with CAP_SYS_ADMIN. The daemon may have
+        # that, so it must cut the file short itself.
         ends_at=CONFIG_BYTES if of_function and name == "config" else None,
         software_device=_software_device(real, scope) if tree is host.sys else None,
     )
@@ -95,14 +100,14 @@ def _software_device(real: str, scope: Scope) -> tuple[str, int] | None:
 
 
 def withheld(found: Verdict, reason: str) -> Verdict:
-    """A file that opens, and reads EPERM. A folder stays as it is."""
+    """Return the verdict with its file changed to open but fail reads with EPERM. A folder is unchanged."""
     if found.file is None:
         return found
     return found._replace(reason=f"it reads EPERM: {reason}", file=found.file._replace(withheld=True))
 
 
 def masked(found: Verdict) -> Verdict:
-    """A path that the runtime masks: empty, unless it is a link or does not show."""
+    """Return the verdict on a path that the runtime masks: it is empty, unless it is a link or is hidden."""
     if found.entry is None or stat.S_ISLNK(found.entry.mode):
         return found
     empty = FOLDER if stat.S_ISDIR(found.entry.mode) else Entry.fixed(b"")

@@ -1,4 +1,4 @@
-"""A rebuilt PCI tree on today's host: which folders move, which are left empty, and what is made up.
+"""Applies a rebuilt PCI tree to the host: which folders move, which are left empty, and what is made up.
 
 Paths are relative to /sys. An "old" path is the one that the view would have without `rebuild_pci`.
 """
@@ -18,7 +18,7 @@ from vsysfs.view.verdict import Entry
 class MadeUp(NamedTuple):
     entry: Entry
     reason: str
-    #: The real addresses of the functions for whose sake it is there. It shows if any of them does.
+    #: The real addresses of the functions that need this entry. It shows if any of them does.
     functions: tuple[str, ...]
 
 
@@ -27,7 +27,7 @@ def _bus(address: str) -> str:
 
 
 def _folders_above(function: Function) -> set[str]:
-    """Its root bus and its bridges."""
+    """Return the folders of a function's root bus and of the bridges above it."""
     names = function.path.split("/")
     return {"/".join(names[:end]) for end in range(function.root.count("/") + 1, len(names))}
 
@@ -65,18 +65,19 @@ class Rebuilt:
             for f in inventory.functions.values()
             if f.path not in above_moved and f.path not in self._by_old
         ]
-        # hwloc puts a device back below any real bridge that is left. That costs it the device's NUMA node,
-        # and so the empty ones go, unless they are what tells hwloc that a GPU and an adapter are near.
+        # hwloc puts a device back below any real bridge that is left, and the device then loses its NUMA
+        # node. So we remove the bridges that are left empty, unless they tell hwloc that a GPU and an adapter
+        # are near.
         shared = shared_roots(inventory.functions.values())
         near = [move.function for move in moves if move.function.root in shared]
         vacated = above_moved.difference(*map(_folders_above, (*others, *on_shared_buses, *near)))
         self._vacated = tuple(f"{folder}/" for folder in vacated)
 
     def _keep_buses_leading_to(self, moves: list[Move], inventory: Inventory) -> list[Function]:
-        """Keep `class/pci_bus/<bus>/device/<address>` true: NCCL and NVSHMEM find a GPU by nothing else.
+        """Keep `class/pci_bus/<bus>/device/<address>` working, as NCCL and NVSHMEM find a GPU only there.
 
-        A bus moves with its card. One that is shared cannot, and gets a link to each function that left it.
-        Returns those functions.
+        A bus moves with its card. A bus that holds other functions too cannot move, and gets a link to each
+        function that left it. Returns the functions that got such a link.
         """
         by_bus: dict[str, list[Move]] = {}
         for move in moves:
@@ -145,7 +146,7 @@ class Rebuilt:
 
 
 def _is_pci_folder(path: str) -> bool:
-    """Whether it is a root bus or a function, in which an address names a folder and not a link."""
+    """Whether a path is a root bus or a function, in which an address names a folder and not a link."""
     name = posixpath.basename(path)
     return bool(ROOT_BUS.fullmatch(name) or ADDRESS.fullmatch(name))
 

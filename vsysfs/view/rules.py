@@ -19,7 +19,8 @@ from vsysfs.view.verdict import State, Verdict
 
 BELOW_MASK = Verdict(State.HIDDEN, "it is below a mask or a mount point")
 BELOW_REFUSED = Verdict(State.HIDDEN, "its folder is root's, and the daemon lends no privilege")
-#: Other filesystems are mounted here, so these are empty. They are not sysfs, and debugfs names every device.
+#: A view shows these as empty folders. Other filesystems are mounted there, which are not sysfs, and of which
+#: debugfs names every device.
 MOUNT_POINTS = (
     *("fs/cgroup", "fs/bpf", "fs/pstore", "fs/resctrl", "fs/selinux", "fs/fuse/connections"),
     *("kernel/debug", "kernel/tracing", "kernel/security", "kernel/config", "firmware/efi/efivars"),
@@ -41,9 +42,10 @@ _RDMA_CM = "devices/virtual/misc/rdma_cm"
 
 @dataclass(frozen=True)
 class Rules:
-    """Each `hide_` method returns the verdict on what is hidden, and None for what shows.
+    """Decides what one view hides. Each `hide_` method returns a verdict if it hides, and None otherwise.
 
-    It lives for one request, because interfaces and their addresses change with no event that we could see.
+    Make a new instance for each request. It caches interfaces and their addresses, which change without any
+    event that we could see.
     """
 
     host: Host
@@ -51,7 +53,7 @@ class Rules:
     netns_sysfs: Tree | None
     #: PCI functions that show although they are not in the scope.
     extra_functions: frozenset[str] = frozenset()
-    #: Likewise, devices' own folders, such as a sub-function's.
+    #: Devices' own folders, such as a sub-function's, that show although they are not in the scope.
     extra_folders: frozenset[str] = frozenset()
 
     @cached_property
@@ -74,9 +76,10 @@ class Rules:
         return Verdict(State.HIDDEN, reason) if reason else None
 
     def hidden_by_name(self, folder: str, names: set[str]) -> set[str]:
-        """Return the stubs that a folder does not list, and some names that the other methods would hide.
+        """Return the names to leave out of a folder's listing that can be told from the name alone.
 
-        Most of a listing can be hidden, and a verdict on every name would take longer than all the rest.
+        These are the unlisted stubs, and some of the names that the other methods would hide. Most of a
+        listing can be hidden, and working out a verdict for each such name would be slow.
         """
         scope = self.scope
         if folder == "class/infiniband":
@@ -84,7 +87,7 @@ class Rules:
         if scope.port_stubs and folder.endswith("/ports"):
             real = scope.rebuilt.old_path(folder) if scope.rebuilt else folder
             return {name for name in names if f"{real}/{name}" in scope.port_stubs}
-        if scope.rebuilt:  # which gives functions other addresses
+        if scope.rebuilt:  # `rebuild_pci` changes addresses, so a name alone tells nothing
             return set()
         if folder == "class/net" and self.netns_sysfs:
             return names - scope.netdevs.keys() - {*self.netns_sysfs.names(folder), _NO_INTERFACE}
@@ -93,13 +96,13 @@ class Rules:
         return hidden - wider.extra_functions if wider else hidden
 
     def hide_made_up(self, functions: Iterable[str], what: str) -> Verdict | None:
-        """Judges a part of a rebuilt PCI tree by the functions that it is there for."""
+        """Hide a made-up part of a rebuilt PCI tree if none of the functions that need it shows."""
         if any(self._shows(address) or address in self.scope.stubs for address in functions):
             return None
         return Verdict(State.HIDDEN, f"it leads only to hidden devices; {what}")
 
     def hide_link(self, link: Origin, target: Origin) -> Verdict | None:
-        """Judges a link by where it leads. No link leads to a stub, but that which lists it."""
+        """Hide a link if its target is hidden. A link to a stub shows only in bus/pci/devices."""
         if link.interface and link.moved and posixpath.basename(link.path) == "device":
             return Verdict(State.HIDDEN, "the interface shows as a virtual one")
         if target.interface and not self._interface_shows(target):
@@ -116,13 +119,16 @@ class Rules:
         return None
 
     def withhold_value(self, origin: Origin) -> str | None:
-        """Why a file that shows must read EPERM, as the kernel has it for a reader that lacks the device."""
+        """Return why reads of a file that shows must fail with EPERM, or None if they may succeed.
+
+        The kernel gives that error to a reader that may not use the file's device.
+        """
         if folder := next(filter(origin.real.startswith, self.scope.guarded_folders), None):
             return self._lacks(self.scope.layout.guarded_owners[folder.removesuffix("/")])
         return None
 
     def hide_node(self, path: str) -> Verdict | None:
-        """Judges a path such as "dev/infiniband/umad0" that is no node of the scope."""
+        """Hide a path such as "dev/infiniband/umad0" if it is one of the host's unassigned RDMA nodes."""
         inventory = self.scope.inventory
         verbs = [inventory.rdma_cm, *(adapter.uverbs for adapter in inventory.adapters)]
         mad = [n for adapter in inventory.adapters for port in adapter.ports for n in (port.umad, port.issm)]
@@ -144,7 +150,7 @@ class Rules:
         on_hidden_port = port is not None and port[1] not in self.scope.ports.get(port[0], ())
         if not on_hidden_port and not self._hidden(Origin(folder, origin.tree, folder), stubs=True):
             return not origin.moved
-        # Sockets need an interface that is in use, whoever has its adapter.
+        # An interface that is in use shows as a virtual one even if its adapter is hidden. Sockets need it.
         return origin.moved and (name in self._addressed or origin.tree.exists(f"{folder}/master"))
 
     @cached_property
@@ -152,7 +158,10 @@ class Rules:
         return self.host.addressed()
 
     def _hidden(self, origin: Origin, *, stubs: bool) -> str | None:
-        """Why the real path is hidden, or None. An interface that moves leaves its device behind."""
+        """Return why a path is hidden, or None.
+
+        An interface is judged by where it shows, so one that shows as virtual is not hidden with its device.
+        """
         path = origin.path if origin.interface else origin.real
         if any(
             within(path, disk) or (stubs and within(disk, path)) for disk in self.scope.inventory.disk_folders
@@ -173,6 +182,7 @@ class Rules:
         return None
 
     def _lacks(self, owner: Device) -> str:
+        """Return the reason for hiding something that belongs to an unassigned device."""
         in_part = owner.group == "gpus" and owner.key in self.scope.assignment.gpus
         what = f"a partition of {owner.key} that" if in_part else f"{owner.key}, which"
         return f"it belongs to {what} is not assigned" + self.scope.why_not(owner.key, owner.group)
@@ -232,8 +242,8 @@ class Rules:
         scope = self.scope
         virtual = parent == "devices/virtual"
         if name is None or kind not in ("infiniband", "infiniband_verbs", "infiniband_mad"):
-            # The folder of a class, or an upper-layer driver's device such as infiniband_srp.
-            # It stays even if it is left empty, so that the kernel can serve the adapter's function.
+            # This is the folder of a class, or an upper-layer driver's device such as infiniband_srp. It
+            # stays even if it is left empty, so that the adapter's function can still be bypassed.
             if f"{parent}/infiniband" in scope.rdma_classes or (virtual and name is None):
                 return None
             return "nothing in this folder is assigned" + scope.why("rdma", "")
@@ -250,13 +260,17 @@ class Rules:
         return None
 
     def _replaced(self, folder: str) -> bool:
-        """Whether a stranger has taken the name of a software device, which has no address to tell it by."""
+        """Whether another software device has taken this one's name since the scan.
+
+        Such a device has no PCI address, so only its folder's inode number tells the two apart.
+        """
         try:
             return self.scope.rdma_folders[folder] not in (0, self.host.sys.lstat(folder).st_ino)
         except OSError:
             return False
 
     def _hidden_numbered(self, path: str) -> str | None:
+        """Return why an interrupt, an IOMMU group or a slot is hidden, or None."""
         sys, scope = self.host.sys, self.scope
         kind = next(filter(path.startswith, NUMBERED_FOLDERS))
         folder = kind + path.removeprefix(kind).partition("/")[0]

@@ -14,7 +14,7 @@ from vsysfs.view.rebuilt import Rebuilt
 
 
 class DeviceLayout:
-    """What all views of one inventory share."""
+    """Lookup tables that are worked out from an inventory, and shared by all of its views."""
 
     def __init__(self, inventory: Inventory) -> None:
         self.inventory = inventory
@@ -22,7 +22,8 @@ class DeviceLayout:
         above_managed = {above for f in functions if f.role.managed for above in f.ancestors}
         #: Shown in every view: whatever is not managed, with the bridges that lead to it.
         self.common: set[str] = set()
-        #: Bridges that lead nowhere, each with the bridge whose fate it shares.
+        #: Bridges that lead to no managed device, each with the nearest bridge above it that does. The first
+        #: shows whenever the second does.
         self.idle: dict[str, str] = {}
         self.by_slot: dict[str, list[str]] = {}
         self.by_root: dict[str, list[str]] = {}
@@ -142,7 +143,7 @@ class Scope:
         return {a for address in addresses if address in known for a in (address, *known[address].ancestors)}
 
     def hidden_folder_of(self, path: str) -> str | None:
-        """Return the one of the devices' `folders` that holds a path, if the view lacks that device."""
+        """Return the folder of an unassigned device that holds this path, or None if there is none."""
         owners = self.layout.folder_owners
         while owners and path:
             if path in owners and path not in self._held_folders:
@@ -164,13 +165,13 @@ class Scope:
         return f"{address} is a stub: NCCL reads its identity files" + self.why("peer_stubs", "") * is_gpu
 
     def why(self, key: str, fallback: str) -> str:
-        """The policy's reason for a device or key, in brackets."""
+        """Return the policy's reason for a device or key, in brackets, or "" if it gives none."""
         reasons = self.assignment.reasons
         reason = reasons.get(key) or reasons.get(fallback)
         return f" ({reason})" if reason else ""
 
     def why_not(self, name: str, group: str) -> str:
-        """The one cause for which the view lacks a device, in brackets. `name` is as in `cause_keys`."""
+        """Return why the view lacks a device, in brackets. `name` is a key of `cause_keys`."""
         left_out, keys = self.assignment.left_out, self.layout.cause_keys.get(name, [name])
         cause = next((left_out[key] for key in (*keys, group) if key in left_out), None)
         return f" ({cause})" if cause else self.why(group, "rdma" if group == "umad" else "")

@@ -1,4 +1,7 @@
-"""What stays of hidden devices, because a library would trip on the gap. Paths are relative to /sys."""
+"""Chooses the stubs: the parts of hidden devices that stay, because a library would fail without them.
+
+Paths are relative to /sys.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -11,7 +14,7 @@ STUB_FILES = {
     *("max_link_speed", "max_link_width", "current_link_speed", "current_link_width"),
     *("numa_node", "local_cpus", "local_cpulist"),
 }
-#: Of a function that `bus/pci/devices` lists, hwloc, lspci and libudev insist on these too.
+#: hwloc, lspci and libudev also require these files of any function that `bus/pci/devices` lists.
 LISTED_STUB_FILES = STUB_FILES | {"config", "irq", "resource", "modalias", "uevent"}
 #: What stays of a hidden port of an assigned adapter. Verbs tells NCCL, NVSHMEM and UCX of all the adapter's
 #: ports, and they fail if such a port's tables do not open. hwloc stops at the first port with no `state`.
@@ -19,7 +22,11 @@ PORT_STUB_NAMES = ("gids", "gid_attrs", "pkeys", "state")
 
 
 def shown_ports(adapter: Adapter, assigned: Collection[int]) -> frozenset[int]:
-    """Return the ports that show whole. OPX counts the folders in `ports`, and tries 1 to that count."""
+    """Return the numbers of an adapter's ports that show in full.
+
+    On Omni-Path these include all ports below an assigned one, because OPX counts the folders in `ports` and
+    then tries the numbers from 1 to that count.
+    """
     return frozenset(assigned if adapter.unit is None else range(1, max(assigned, default=0) + 1))
 
 
@@ -51,9 +58,9 @@ def first_unit_stubs(inventory: Inventory, held: Iterable[Adapter]) -> set[str]:
 
 
 def counted_nodes(inventory: Inventory, held: Iterable[Adapter]) -> list[Node]:
-    """Return the hidden adapters' nodes that stay in /dev: PSM2 and OPX count from 0 to the first gap.
+    """Return the hidden adapters' nodes that must stay in /dev.
 
-    Both then pass over a unit that /sys lacks.
+    PSM2 and OPX count nodes from 0 and stop at the first gap. Both then skip a unit that /sys lacks.
     """
     return [node for unit in _hidden_lower_units(inventory, held) for node in unit.data_nodes]
 

@@ -18,7 +18,7 @@ class Entry(NamedTuple):
     data: bytes | None = None
     rdev: int = 0
     refused: bool = False  # it shows, but does not open
-    #: A real folder's own number, by which one that was made anew under its name is told from it; or 0.
+    #: A real folder's inode number, or 0. It tells the folder from a later one with the same name.
     inode: int = 0
 
     @property
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
         return stat.S_ISREG(self.mode) and self.data is None and not self.refused
 
     def is_still(self, other: "Entry | None") -> bool:
-        """Whether a later entry is of the same thing. Only permissions can change without making another."""
+        """Whether a later entry describes the same thing as this one. Only the permissions may differ."""
         if other is None or (self.inode and other.inode and self.inode != other.inode):
             return False
         return stat.S_IFMT(self.mode) == stat.S_IFMT(other.mode) and self[1:-1] == other[1:-1]
@@ -49,10 +49,11 @@ class LiveFile(NamedTuple):
     tree: Tree
     path: str
     may_block: bool  # reading it can take a lock or wake a device
-    read_whole: bool  # at offset 0, as sysfs does a value; a binary file is read at each offset
+    read_whole: bool  # it is read in one piece, as a sysfs value is; a binary file is read at each offset
     depends_on_reader: bool  # it must be read in the network namespace of whoever opened it
     ends_at: int | None
-    #: Its device's folder and inode number, if that has no address: a stranger can take its name.
+    #: For a software device, its folder and inode number. Each read checks that no other device has taken its
+    #: name.
     software_device: tuple[str, int] | None
     withheld: bool = False  # it opens, and reads EPERM
 
@@ -77,6 +78,8 @@ class State(enum.StrEnum):
 
 
 class Verdict(NamedTuple):
+    """A view's answer for one path: whether it shows, why, and what is there."""
+
     state: State
     reason: str
     entry: Entry | None = None

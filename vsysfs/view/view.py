@@ -25,11 +25,11 @@ _ABSENT = Verdict(State.ABSENT, "the host has no such path", stable=True)
 
 
 class View:
-    """What one container sees of /sys and /dev/infiniband. It never changes, so any thread may ask it.
+    """What one job sees of /sys and /dev/infiniband. A view never changes, so any thread may use it.
 
-    Paths hold no link, and read "sys/class/net" or "dev/infiniband/uverbs0". `netns_sysfs` is a sysfs of the
-    container's network namespace, or None on the host's. `masked` holds the absolute paths that the runtime
-    masks. Many views of one inventory should share its `DeviceLayout`.
+    Paths must not pass through a link, and look like "sys/class/net" or "dev/infiniband/uverbs0".
+    `netns_sysfs` is a sysfs of the container's network namespace, or None if it uses the host's. `masked`
+    holds the absolute paths that the runtime masks. Views of one inventory should share its `DeviceLayout`.
     """
 
     def __init__(
@@ -79,7 +79,8 @@ class View:
             return self._made.get(path) or rules.hide_node(path) or _ABSENT
         found = self._look_up(path[4:], rules)
         if found.state is State.HIDDEN and (wider := rules.with_netns_functions):
-            # What shows only for an interface's sake leaves with it, and no event tells us.
+            # A path that shows only because of an interface goes when that does, with no event. So it must
+            # not be cached.
             found = self._look_up(path[4:], wider)._replace(stable=False)
         if found.entry is None:
             found = self._made.get(path, found)
@@ -100,7 +101,8 @@ class View:
             found = rules.hide_path(origin) or self._examine(origin, rules)
             if found.entry:
                 stable = announced or (kind is PathKind.RDMA and origin.tree is self.host.sys)
-                stable = stable or path.startswith(SLOTS)  # a scan finds those that have gone
+                # Slots have no events, but a scan notices those that have gone.
+                stable = stable or path.startswith(SLOTS)
                 return Verdict(found.state, found.reason, found.entry, stable, found.file)
             if found.state is State.HIDDEN:
                 hidden = found
@@ -121,7 +123,10 @@ class View:
         return hidden or present.link(origin, text, target, self.netns_sysfs)
 
     def may_block(self, path: str) -> bool:
-        """Whether `verdict` or `children` can wait: asking for the host's IP addresses takes a busy lock."""
+        """Whether `verdict` or `children` may block.
+
+        Asking for the host's IP addresses takes a kernel lock.
+        """
         return self.netns_sysfs is None and self.host.live and kind_of(path) is PathKind.NETWORK
 
     def may_depend_on_reader(self, path: str) -> bool:
@@ -129,9 +134,10 @@ class View:
         return port_of_gid_file(path) is not None
 
     def children(self, path: str, known: Container[str] = ()) -> dict[str, Verdict | None]:
-        """What shows in a folder that opens, in the kernel's order, and then what is made up.
+        """Return the names that show in a folder, with their verdicts: the kernel's first, then made-up ones.
 
-        Paths in `known` are taken to show, and have no verdict.
+        The caller has checked that the folder opens. Paths in `known` are assumed to show, and get None for a
+        verdict.
         """
         if f"{path}/".startswith(self._emptied):
             return {}
@@ -150,7 +156,10 @@ class View:
         return found
 
     def explain(self, path: str) -> Verdict:
-        """The verdict on any path, with the whole reason."""
+        """Return the verdict on any path, with its full reason.
+
+        Unlike `verdict`, it checks the folders above.
+        """
         if path:
             above = self.explain(posixpath.dirname(path))
             if above.entry is None and above.state is State.ABSENT:
@@ -161,7 +170,8 @@ class View:
                 on_host = path.startswith("sys/") and self._is_there_unfiltered(path[4:], self.host.sys)
                 if above.entry or not on_host:
                     return _ABSENT
-                deepest = self.verdict(path)  # its reason names the device, and the folder's only a bridge
+                # This reason names the device, while the folder's may name only a bridge.
+                deepest = self.verdict(path)
                 return deepest if deepest.state is State.HIDDEN else above
         found = self.verdict(path)
         if found.state is State.HIDDEN and path.startswith("sys/"):
