@@ -1,1 +1,1 @@
-"""What the worker knows and does: its records and problems, and keeping each view true."""
+"""The worker's parts: its records and problems, and the work of keeping each view up to date."""

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Request:
-    """What a front end says to get a view. It keeps `pidfd`."""
+    """A front end's request for a view. The front end still owns `pidfd`, and must close it."""
 
     container: Container
     pidfd: int
@@ -50,6 +50,8 @@ class Request:
 
 @dataclass
 class Admission:
+    """Decides on each new container, saves its record, and has its view mounted."""
+
     decider: Decider
     upkeep: Upkeep
     problems: Problems
@@ -68,9 +70,9 @@ class Admission:
     async def admit(self, request: Request) -> Record | None:
         """Return the container's record if it has its view now, or None if it is left alone.
 
-        Raises Failure if it should have one and has not, or Refused if it must not start at all. Neither
-        happens to a container with no GPU or adapter, unless the policy forbids it: a node needs such
-        containers in order to boot and be repaired.
+        Raises Failure if it should have a view but did not get one, or Refused if it must not start at all.
+        Neither is raised for a container with no GPU or adapter, unless the policy forbids it, because a node
+        needs such containers in order to boot and be repaired.
         """
         with self.noting_failure(request.container.title):
             try:
@@ -98,11 +100,11 @@ class Admission:
         if known and known.outcome == "detached":
             return None
         if self.auditing:
-            if not (known and known.has_view):  # or it came before the audit, and keeps its view
+            if not (known and known.has_view):  # one that got its view before the audit began keeps it
                 await self._audit(request, container)
             return None
         decision = await self.decider.decide(container)
-        if self.stopping:  # it gets no record, so that the next daemon finds it missed
+        if self.stopping:  # it gets no record, so the next daemon will report it as missed
             log.info("container %s: left alone: the daemon is stopping", container.title)
             return None
         if not isinstance(decision, Skipped):
@@ -114,7 +116,7 @@ class Admission:
         return None
 
     def _record_of(self, request: Request) -> Record | None:
-        """Return what is known of this process, or what NRI has told of its container before it had one."""
+        """Return this process's record, or the one that NRI made for its container before it started."""
         record = self.records.of_process(request.process)
         same_id = (r for r in self.records if r.id == request.container.id and r.process is None)
         return record or next(same_id, None)
@@ -202,11 +204,14 @@ class Admission:
             self._enter(request, outcome="skipped", reason=reason, would_get=None)
 
     def _enter(self, request: Request, **changes: Any) -> None:
-        """Save a container that gets no view. One with half a view stays as it is, for the loop to finish."""
+        """Save the record of a container that gets no view.
+
+        If it has half a view, its record stays as it is, so that upkeep.py finishes the mounting.
+        """
         try:
             if not (record := self._record_for(request, **changes)).view:
                 self.upkeep.track(record)
-        except (Failure, OSError) as error:  # no reason to stop a container
+        except (Failure, OSError) as error:  # this is no reason to stop a container
             log.warning(
                 "container %s: `status` will not list it: %s", request.container.title, describe(error)
             )
@@ -214,7 +219,7 @@ class Admission:
     # Audit
 
     async def _audit(self, request: Request, container: Container) -> None:
-        """Decide as usual, and only say what would have come of it."""
+        """Decide as usual, but only log and record what the container would have got."""
         would_get, refusal = None, ""
         try:
             decision = await self.decider.decide(await self._with_grant(request, container))
@@ -252,7 +257,7 @@ class Admission:
 
     @contextmanager
     def harmless_in_audit(self) -> Iterator[None]:
-        """Drop any error while auditing, when no container may be stopped. The caller logs a Failure."""
+        """Suppress any error during an audit, which must stop no container. The caller logs a Failure."""
         try:
             yield
         except Exception as error:

@@ -44,7 +44,7 @@ class Decider:
     machine: Machine
     policies: Policies
     _rescan: Callable[[], Awaitable[None]]
-    #: Device numbers of other drivers, which are worth no further scan.
+    #: Device numbers that belong to drivers we do not manage. Seeing one again causes no new scan.
     _foreign: set[int] = dataclasses.field(default_factory=set)
 
     async def decide(self, container: Container) -> "Assignment | Skipped":
@@ -56,7 +56,8 @@ class Decider:
         if not container.privileged:
             await self._learn(container.nodes)
         if container.pause and container.nodes & self.machine.planner.managed_nodes:
-            container = dataclasses.replace(container, pause=False)  # only its annotation says so
+            # A real pause container has no device, so the annotation is false.
+            container = dataclasses.replace(container, pause=False)
         return await self._choose(assign_container, container, container.nodes)
 
     async def catch_up(self) -> None:
@@ -102,7 +103,7 @@ class Decider:
                 # `limit` selects among all of the host's ports.
                 inventory = machine.with_port_states(nodes, others=policy.limit is not None)
                 return choose(policy, container, machine.host, inventory, os.environ)
-            except Exhausted:  # which is no word of the policy's
+            except Exhausted:  # this is our own failure, and not a refusal by the policy
                 raise
             except Failure as error:
                 raise Refused(describe(error)) from error

@@ -19,7 +19,7 @@ from vsysfs.mounts.plan import Detach, Outcome, Place
 from vsysfs.oci.container import Container
 from vsysfs.oci.spec import masked_paths
 
-#: What becomes of a request to one of a view's covers: a silent daemon may keep it waiting for ever.
+#: How the daemon would treat a read of a cover. A silent daemon may keep the reader waiting for ever.
 DaemonState = Literal["answers", "silent", "dead"]
 #: How long to wait for one container to close the files of its view, and for all containers together.
 _PATIENCE_SECONDS, _TOTAL_PATIENCE_SECONDS = 2, 30
@@ -89,6 +89,6 @@ async def take_view_out(
         masks = {*masked_paths(place.pid), *([] if place.inner else map(os.path.normpath, view.masked))}
         return Detach(record.key, sorted(masks), list(view.dev_nodes), not view.renumbered, daemon, patience)
 
-    # Its own process comes too, because a view may have changed /dev and have no cover left.
+    # Include the record's own process, because a view may have changed /dev and have no cover left.
     everyone = {user.namespace: user for user in [*users, User.of(record.process)]}
     return await reconcile_each(mounter, view, everyone.values(), goal_for)

@@ -1,4 +1,4 @@
-"""`vsysfs detach`. It asks the worker or, if none answers, does the work itself by the saved records."""
+"""Carries out `vsysfs detach`: it asks the worker or, if none answers, works from the saved records."""
 
 import os
 from collections.abc import Sequence
@@ -42,14 +42,14 @@ def detach(runtime_dir: str, names: Sequence[str]) -> list[Result]:
 
 
 def _state_of_daemon(runtime_dir: str) -> DaemonState:
-    """Raises Failure if the daemon refuses us."""
+    """Return whether the daemon answers, is silent or is dead. Raises Failure if it refuses us."""
     try:
         channel = control.connect(runtime_dir, control.WORKER_SOCKET)
     except Failure:
         return "dead"
     with channel:
         try:
-            with suppress(BrokenPipeError):  # a refusal may be waiting
+            with suppress(BrokenPipeError):  # the daemon may have refused us and hung up; read why below
                 channel.send(Op.STATUS)
             checked(channel.receive(_ANSWER_SECONDS)[0])
         except (EOFError, OSError):
@@ -87,7 +87,7 @@ def _saved_records(runtime_dir: str) -> list[Record]:
 
 
 def _still_running(records: list[Record]) -> list[Record]:
-    """Return those whose view has a user, each with a process that runs."""
+    """Return the records whose view is still in use, each naming a process that is still running."""
     running, users = [], find_users([record.key for record in records if record.view])
     for record in records:
         if (view := record.view) and record.process:
@@ -101,7 +101,10 @@ def _still_running(records: list[Record]) -> list[Record]:
 
 
 def _mark_as_detached(runtime_dir: str, record: Record) -> None:
-    """Tell every daemon to leave it alone. A failure to do so is no reason to keep a job from its /sys."""
+    """Mark a record as detached in the runtime folder, so that no daemon mounts its view again.
+
+    If the folder is full, this only warns: the job should get its real /sys all the same.
+    """
     marked = file_name(record.key, detached=True)
     if Path(runtime_dir, marked).exists():
         return

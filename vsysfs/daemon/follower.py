@@ -1,4 +1,4 @@
-"""Keeps views true while the host changes."""
+"""Keeps views up to date while the host's devices change."""
 
 import logging
 import posixpath
@@ -36,12 +36,12 @@ _SCANNED = (
     "class",
     *(name for kind in KINDS for name in (*kind.classes, *kind.subsystems)),
 )
-#: A device arrives as a burst of events.
+#: How long to wait for more events after the first, because a device arrives as a burst of them.
 _SETTLE_SECONDS = 0.02
 _CHORE_SECONDS = 2
 #: After this long, callers go on with what the last scan found.
 SCAN_SECONDS = 30
-#: With more than these it is quicker to check everything.
+#: With more events than this, it is quicker to check every cached path than those that they name.
 _MAX_EVENTS = 200
 
 
@@ -50,9 +50,10 @@ def _cached(inode: Inode) -> bool:
 
 
 def _touched_by(events: list[Event], rebuilt: list[ServedView]) -> Callable[[Inode], bool]:
-    """What these events can have changed: a device's folder, those above and below it, and links to it.
+    """Return a test for the cached inodes that these events may have changed.
 
-    In the views `rebuilt`, which have `rebuild_pci`, that folder may be elsewhere.
+    Those are a device's folder, the folders above and below it, and links to it. In the views `rebuilt`,
+    which use `rebuild_pci`, the device's folder may be at another path.
     """
     paths = {path for event in events for path in event.paths}
     trees = [served.view.scope.rebuilt for served in rebuilt]
@@ -70,6 +71,8 @@ def _touched_by(events: list[Event], rebuilt: list[ServedView]) -> Callable[[Ino
 
 
 class Follower:
+    """Listens for device events, scans the host again, and updates the kernel's caches and the mounts."""
+
     def __init__(
         self, machine: Machine, upkeep: Upkeep, invalidator: Invalidator, problems: Problems
     ) -> None:
@@ -107,6 +110,7 @@ class Follower:
         self._wake.set()
 
     def suspect_everything(self) -> None:
+        """Have every path that the kernel has cached checked soon."""
         self._changed = True
         self._wake.set()
 
@@ -126,10 +130,11 @@ class Follower:
         self.suspect_everything()
 
     async def run(self, *, inherited: bool) -> None:
-        """Follow the host, and first check all that the kernel has cached.
+        """Follow the host, starting with a check of all that the kernel has cached.
 
-        If that is `inherited`, an earlier worker may have died with invalidations to send. If not, only the
-        events of the last moments were missed, and the check can wait until a new job has got under way.
+        If that cache is `inherited` from an earlier worker, which may have died with invalidations unsent,
+        the check is made at once. Otherwise only the last moments' events were missed, and it can wait until
+        a new job has got under way.
         """
         urgent, self._has_run = inherited or self._has_run, True  # a run that failed has lost its events
         async with trio.open_nursery() as nursery:
@@ -185,7 +190,7 @@ class Follower:
                 events = [event for event in monitor.drain() if self._matters(event)]
                 self._unfinished += filter(self._is_unfinished, events)
                 await self._handle(events)
-                if LOST in events:  # which is costly, and may go on
+                if LOST in events:  # checking everything is costly, and more events may be lost soon
                     await trio.sleep(_CHORE_SECONDS)
 
     async def _poll(self) -> None:
@@ -201,14 +206,17 @@ class Follower:
         return event.action == "remove" and self._machine.host.sys.exists(event.paths[0])
 
     def _matters(self, event: Event) -> bool:
-        """Whether an event can outdate a view. None caches a container's virtual interface."""
+        """Whether an event can make a view out of date. No view caches a container's virtual interface."""
         if event.subsystem == "net" and event.paths[0].startswith(VIRTUAL_NET):
             ports = (port for adapter in self._machine.inventory.adapters for port in adapter.ports)
             return any(netdev.path in event.paths for port in ports for netdev in port.netdevs)
         return event.subsystem != "queues"
 
     def _needs_scan(self, event: Event) -> bool:
-        """Any part of a managed device counts: its link may be the first in a class to need a cover."""
+        """Whether an event calls for a new scan of the host.
+
+        Any new part of a managed device does, because its link may be the first in a class to need a cover.
+        """
         if event is LOST or event.subsystem.startswith(_SCANNED):
             return True
         addresses = ADDRESS.findall(" ".join(event.paths))

@@ -1,4 +1,4 @@
-"""The worker's link to its keeper, which can never keep it waiting."""
+"""The worker's link to its keeper. Sending on it never blocks, even if the keeper is stopped."""
 
 import os
 from contextlib import suppress
@@ -20,7 +20,7 @@ async def receive(channel: Channel) -> tuple[Message, list[int]]:
 
 
 class Reader:
-    """The process at the other end of a channel."""
+    """Watches whether the process at the other end of a channel still reads its messages."""
 
     def __init__(self, pid: int, channel: Channel) -> None:
         self._pid, self._channel = pid, channel
@@ -36,7 +36,10 @@ class Reader:
 
 
 class KeeperLink:
-    """Sends changes of the store. What a stopped keeper has no room for waits here, by name."""
+    """Tells the keeper which descriptors to keep and to drop.
+
+    If the keeper is not reading, changes wait here. Only the latest one for each name is kept.
+    """
 
     def __init__(self, channel: Channel, pid: int) -> None:
         channel.widen()
@@ -61,7 +64,7 @@ class KeeperLink:
             close_all(self._waiting.pop(next(iter(self._waiting))))
 
     def _try(self, name: str, fds: list[int]) -> bool:
-        with suppress(OSError):  # a user may have only so many descriptors on their way
+        with suppress(OSError):  # the kernel limits how many descriptors a user may have in transit
             if self.channel.unread_share < 0.75:
                 self.channel.send(Keep(name) if fds else Drop(name), fds)
                 return True

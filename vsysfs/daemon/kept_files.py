@@ -1,7 +1,7 @@
 """The worker's files. They lie in memory, and the keeper holds each for the next worker.
 
 Those that a later daemon needs, the records and the policy, also have a copy in the runtime folder. So a
-folder that is full or deleted costs nothing for as long as the keeper lives.
+folder that is full or deleted does no harm for as long as the keeper lives.
 """
 
 import os
@@ -15,7 +15,8 @@ from vsysfs.daemon.keeper_link import KeeperLink
 from vsysfs.keeper.folder import STATE, make_state_folder
 from vsysfs.keeper.store import FILE
 
-#: Begins the name of a file that has such a copy. The whole name is the copy's path in the runtime folder.
+#: The prefix of the name of a file that has such a copy. The whole name is the copy's path in the runtime
+#: folder.
 SAVED = f"{STATE}/"
 #: Less room than this counts as none: one container's record may need as much.
 _LOW_BYTES = 256 << 10
@@ -42,10 +43,10 @@ class KeptFiles(MemoryFiles):
     def __init__(
         self, keeper: KeeperLink, store: Mapping[str, int], runtime_dir: str | None, lock_inode: int
     ) -> None:
-        """Take the files in `store`, and the copies that it lacks.
+        """Take the files in `store`, and load any that it lacks from their copies.
 
-        With no `runtime_dir`, there are no copies. `lock_inode` is that of the keeper's lock: if the folder
-        has another, it is another daemon's.
+        With no `runtime_dir`, there are no copies. `lock_inode` is the inode number of the keeper's lock
+        file. If the folder has a different lock file, it now belongs to another daemon, and is left alone.
         """
         super().__init__()
         self._keeper, self._folder, self._lock_inode = keeper, runtime_dir, lock_inode
@@ -111,7 +112,8 @@ class KeptFiles(MemoryFiles):
             lacks_bytes = room.f_blocks and room.f_bavail * room.f_frsize < _LOW_BYTES
             if lacks_bytes or (room.f_files and not room.f_favail):
                 raise OSError("it is full")
-            # A file that leaves changes its folder. To look at each every second would cost with many views.
+            # Removing a file changes its folder's time, so check each copy only then. Checking them all every
+            # second would be slow with many views.
             if self._whole_at != self._changed_at():
                 for name in [name for name in self.fds if name.startswith(SAVED)]:
                     if self._whole_at is None or not self.has_copy(name):

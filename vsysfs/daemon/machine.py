@@ -13,7 +13,7 @@ from vsysfs.host.tree import Host
 from vsysfs.view.plan import Planner
 from vsysfs.view.scope import DeviceLayout
 
-#: A new network card may yet turn out to be an RDMA adapter, once its drivers have loaded.
+#: How long a new network card stays hidden. It may turn out to be an RDMA adapter once its drivers load.
 PROBATION_SECONDS = 5
 
 
@@ -21,30 +21,37 @@ class Machine:
     def __init__(
         self, host: Host, extra_gpus: Callable[[], frozenset[tuple[int, int]]], *, hurried: bool = False
     ) -> None:
-        """If `hurried`, the first scan waits for no card's VPD, and may leave the machine `outdated`."""
+        """Scan the host.
+
+        If `hurried`, this scan does not wait for any card's vital product data (VPD), which is slow to read.
+        It may then leave the machine `outdated`.
+        """
         self.host = host
         self.scans = 1
         self._extra_gpus = extra_gpus
         self._lock = trio.Lock()
-        self._one_scan = trio.CapacityLimiter(1)  # a scan that is stuck in a driver keeps its place
-        #: When each such card was first seen. Until its time is up it stays unclassified, and so hidden.
+        # A scan that is stuck in a driver keeps any other from starting.
+        self._one_scan = trio.CapacityLimiter(1)
+        #: When each new network card was first seen. Until its time is up it stays unclassified, and so
+        #: hidden.
         self.on_probation: dict[str, float] = {}
         self._adopt(self._scan(wait_for_vpd=not hurried))
 
     def _adopt(self, inventory: Inventory) -> None:
         self.inventory = inventory
-        #: With its adapters whose states have been read. One value, because threads take it.
+        #: The inventory, and the adapters whose port states have been read since the scan. They are one value
+        #: so that a thread always gets a matching pair.
         self._known: tuple[Inventory, dict[str, Adapter]] = inventory, {}
         self.layout = DeviceLayout(inventory)
         self.planner = Planner(self.host, self.layout)
 
     @property
     def outdated(self) -> bool:
-        """Whether there is news that has no event: a GPU is partitioned anew, or a slow VPD has been read."""
+        """Whether the host has changed without an event: a GPU was repartitioned, or a slow VPD arrived."""
         return self.host.vpd.has_late_facts or read_change_counters(self.host) != self.inventory.change_counts
 
     async def rescan(self) -> bool:
-        """Whether anything has changed."""
+        """Scan the host again, and return whether anything has changed."""
         async with self._lock:
             found = await trio.to_thread.run_sync(self._scan, abandon_on_cancel=True, limiter=self._one_scan)
             self.scans += 1
@@ -55,7 +62,8 @@ class Machine:
                 if function.role is Role.OTHER
                 and function.pci_class >> 16 == NETWORK_CLASS
                 and address not in self.inventory.functions
-                and not self.host.sys.exists(f"{function.path}/vfio-dev")  # DPDK's, and soon in a pod
+                # Bound to VFIO for DPDK; a pod will soon need it.
+                and not self.host.sys.exists(f"{function.path}/vfio-dev")
             }
             self.on_probation = {address: t for address, t in new.items() if now - t < PROBATION_SECONDS}
             functions = {a: f for a, f in found.functions.items() if a not in self.on_probation}
@@ -67,10 +75,11 @@ class Machine:
         return scan(self.host, self._extra_gpus(), link_states=False, wait_for_vpd=wait_for_vpd)
 
     def with_port_states(self, nodes: frozenset[int] | None, *, others: bool = False) -> Inventory:
-        """The inventory with fresh states for the adapters that have these nodes, or for all. It may block.
+        """Return the inventory with fresh port states for the adapters that have these nodes. It may block.
 
-        A port goes up or down with no event, and `nearest` prefers active ports. With `others`, the rest have
-        the states that were last read since the scan.
+        With None for `nodes`, all adapters are read. A port goes up or down with no event, and `nearest`
+        prefers active ports. With `others`, the remaining adapters get states too, which are read only once
+        after each scan.
         """
         inventory, last = self._known
 

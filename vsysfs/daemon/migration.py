@@ -1,4 +1,4 @@
-"""Turns the saved state of version 1 into today's.
+"""Reads saved state of version 1, and saves it in the current format.
 
 Version 1 lies directly in the runtime folder: views/ has a record and an inode journal for each view, roster/
 and skipped/ the containers with no view, and problems.json those that were missed. A keeper of that version
@@ -71,7 +71,7 @@ class _RosterEntry:
 
 @dataclass(frozen=True)
 class _Problems:
-    """Its "stranded" is not read: a worker finds such containers by their mounts."""
+    """The content of problems.json. Its "stranded" is not read, as a worker finds those by their mounts."""
 
     incidents: dict[str, float] = field(default_factory=dict)
     missed: dict[str, str] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Starts the mounter and gives it jobs. It can keep no caller waiting past a deadline."""
+"""Starts the mounter and sends it work. Every call has a deadline, so a stuck mounter blocks no caller."""
 
 import subprocess
 from collections.abc import Awaitable, Callable, Sequence
@@ -14,7 +14,8 @@ from vsysfs.daemon.keeper_link import Reader, receive
 from vsysfs.fs.mounting import PRIVATE_PATH
 from vsysfs.mounts.plan import INVALIDATION_SECONDS, JOB_SECONDS, Detach, Outcome, Place, Plan, Visit
 
-#: How long a job waits for the daemon to be renewed. A front end whose worker ends asks the next one.
+#: How long a call waits for the daemon to restart with the installed code. The restart ends this worker, and
+#: the front end then asks the next one.
 _RENEWAL_SECONDS = 20
 _UNFINISHED = "the mounter did not finish"
 
@@ -22,15 +23,17 @@ _T = TypeVar("_T")
 
 
 class _OtherRelease(Failure):
-    """A new mounter would not be of this process's release."""
+    """The mounter has died, and a new one would run a different release from this worker's."""
 
 
 class Mounter:
-    """The link to one mounter process, which starts with the first job if `start` was not called.
+    """The link to one mounter process, which starts on first use if `start` was not called.
 
-    `mountpoint` is where the FUSE mount is, or `home` the namespace in which it is private. A mounter that
-    only detaches needs neither. Each job raises Failure, and is tried once more if the mounter died with it.
-    `may_restart` is asked before a second mounter is started, and says whether the installed code is ours.
+    `mountpoint` is the path of the FUSE mount. If that mount is private, `home` is its namespace instead. A
+    mounter that only detaches needs neither. `may_restart` is called before a dead mounter is replaced, and
+    says whether the installed code is still the code that we run.
+
+    Each call may raise Failure, and is tried once more if the mounter died during it.
     """
 
     def __init__(
@@ -84,7 +87,7 @@ class Mounter:
 
         async def work() -> Outcome:
             with self._visit(place, folder, wants_sysfs=False) as job:
-                with suppress(ConnectionError):  # its reason for leaving may be waiting
+                with suppress(ConnectionError):  # the mounter may have failed and hung up; read why below
                     job.send({"detach": goal._asdict()} if isinstance(goal, Detach) else {"plan": goal})
                 return Outcome(**(await _answer(job))[0])
 
@@ -143,7 +146,7 @@ async def _answer(job: Channel) -> tuple[Message, list[int]]:
 
 
 async def _twice(work: Callable[[], Awaitable[_T]], seconds: float) -> _T:
-    """Do work within a deadline, and a second time if the mounter died with it."""
+    """Do work within a deadline, and a second time if the mounter died during the first."""
     for _ in range(2):
         try:
             with trio.fail_after(seconds):

@@ -28,10 +28,10 @@ def job_of(container: Named) -> str | None:
 
 
 def find_named(text: str, containers: Iterable[_T]) -> _T:
-    """Return the one with this id or name, or else with this start of an id or this part of a pod's name.
+    """Return the one container that `text` names. Raises BadInput if there is none, or several.
 
-    A pod's container is `namespace/pod/container`, and any run of those names will do. A Slurm job's id
-    stands for its steps, and never for another job's. Raises BadInput.
+    A whole id or name is tried first, and then a Slurm job's id, which stands for that job's steps. Last come
+    the start of an id, and any run of the names in a pod's `namespace/pod/container`.
     """
     everyone = list(containers)
     found = [c for c in everyone if text and text in (c.id, c.name)]

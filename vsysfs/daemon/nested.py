@@ -1,4 +1,4 @@
-"""Notices the containers and mount namespaces that a job makes for itself, of which the kernel tells nobody.
+"""Polls for the containers and mount namespaces that a job makes for itself, as no event tells of them.
 
 One that still has the view's covers is reconciled, in case it has mounted a sysfs of its own on them. One
 that has none left shows the host's devices, as it would without vsysfs, and is named in the log. It gets no
@@ -26,7 +26,7 @@ _LOOK_SECONDS = 6
 
 
 class _Namespace(NamedTuple):
-    """A mount namespace. The kernel uses its number again, so it is known by one of its processes too."""
+    """A mount namespace. The kernel reuses its number, so one of its processes also identifies it."""
 
     number: int
     pid: int

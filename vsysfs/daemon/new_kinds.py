@@ -1,6 +1,7 @@
-"""Keeps an upgrade from taking devices away from running jobs.
+"""Adds devices to a saved view that was decided before vsysfs managed their kind.
 
-An earlier release passed through the kinds of device that it did not know, so its views name none of them.
+A saved view lists the kinds of device that it was decided for, and its assignment names no others. Without
+this, a running job would lose its devices of any other kind.
 """
 
 from contextlib import closing
@@ -13,7 +14,7 @@ from vsysfs.host.tree import Host, Tree
 
 
 def with_new_kinds(record: Record, host: Host, inventory: Inventory) -> Record:
-    """Return a saved view, with those devices of newer kinds whose nodes its job has."""
+    """Return the record with those devices of newer kinds added whose nodes its job has."""
     view, process = record.view, record.process
     new = {address for address, kind in inventory.kinds.items() if view and kind not in view.kinds}
     if not (new and view and process) or view.is_unknown:
@@ -35,7 +36,7 @@ def with_new_kinds(record: Record, host: Host, inventory: Inventory) -> Record:
 
 
 def _has(pid: int, node: Node) -> bool:
-    """Whether a process's /dev has a node, or a link in its place. In doubt, it has."""
+    """Whether a process's /dev has a node, or a link in its place. True if we cannot look."""
     try:
         with closing(Tree.open(f"/proc/{pid}/root")) as root:
             return root.exists(f"dev/{node.path}")

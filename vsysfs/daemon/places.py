@@ -12,7 +12,7 @@ from vsysfs.mounts.plan import Detach, Outcome, Place, Plan
 
 
 def is_inner(user: User, view: SavedView) -> bool:
-    """Return whether a user is in a namespace that the job has made, and not in the view's own."""
+    """Return whether a process is in a namespace that the job has made, and not in the view's own."""
     return view.namespace is None or user.namespace != view.namespace
 
 

@@ -1,4 +1,4 @@
-"""The policy in force. It is saved with its topology, so it lasts whatever becomes of their files."""
+"""The policy in force. It is saved with its topology, so it lasts even if their files change or vanish."""
 
 import base64
 import logging
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-#: After this long, a read of the policy is reported. It still counts if it ends later.
+#: A read of the policy that takes longer is reported as a problem. Its result is still used if it ends.
 READ_SECONDS = 10
 POLICY_FILE = f"{SAVED}policy.json"
 VERSION = 1
@@ -48,7 +48,10 @@ def _decoded(text: str | None) -> bytes | None:
 
 
 class Policies:
-    """Only new containers need the policy, so a new worker serves its views before it imports the parser."""
+    """Loads, saves and reloads the policy.
+
+    Only new containers need the policy, so a new worker serves its views before it imports the parser.
+    """
 
     def __init__(self, path: str | None, files: MemoryFiles, problems: Problems) -> None:
         """Take up the saved policy, if it is that of `path`. This parses nothing yet."""
@@ -82,7 +85,7 @@ class Policies:
 
     @property
     def loaded(self) -> "Policy | None":
-        """The policy in force, if it is known with no wait."""
+        """The policy in force if it has been parsed already, or else None."""
         return None if self.fault else self._current
 
     @property
@@ -120,7 +123,7 @@ class Policies:
         except (Failure, ImportError) as error:
             self._set_fault(self.fault and f"no policy is in force: {describe(error)}")
         else:
-            if self.fault:  # or a reload has come first
+            if self.fault:  # otherwise a reload has finished first
                 self._adopt(*found)
 
     def _set_fault(self, text: str | None, *, quietly: bool = False) -> None:
@@ -175,7 +178,7 @@ class Policies:
         self._saved, self.extra_gpus = saved, saved.extra_gpus
         self._problems.set(DAEMON, "policy", Problem(saved.problem) if saved.problem else None, quietly=True)
 
-    # These change nothing, so a thread that is left behind in one does no harm.
+    # The methods below change nothing, so it does no harm to abandon a thread that is stuck in one.
 
     def _parse_file(self) -> tuple["Policy", SavedPolicy]:
         from vsysfs.policy.file.load import read_policy

@@ -48,7 +48,8 @@ def fault(text: str | None) -> Problem | None:
 class Problems:
     """Holds one problem for each owner and topic. Any thread may read it.
 
-    A new worker finds the lasting problems anew. It could not find those that were mended, so they are kept.
+    A new worker finds lasting problems again by itself. It could not find those that were already mended, so
+    these are saved in a file.
     """
 
     def __init__(self, files: MemoryFiles, clock: Callable[[], float] = time.monotonic) -> None:
@@ -74,7 +75,7 @@ class Problems:
             log.info("this is over: %s", previous.text)
 
     def note_mended(self, owner: str, text: str, when: float | None = None) -> bool:
-        """List a fault that is over for a while. Return whether it is news, for the caller to log."""
+        """List a fault that is already over, for `MENDED_SECONDS`. Return whether it is new, for logging."""
         is_news = self.get(owner, text) is None
         self._table = {key: problem for key, problem in self._table.items() if self._is_current(problem)}
         self._table[owner, text] = Problem(
@@ -103,7 +104,7 @@ class Problems:
             self._files.replace(_MENDED_FILE, json.dumps(mended).encode())
 
     async def keep_running(self, part: str, run: Callable[[], Awaitable[object]]) -> None:
-        """Run a part of the worker, and again if it fails: its fault must not end the views."""
+        """Run a part of the worker, and start it again whenever it fails, so that the views go on."""
         while True:
             try:
                 await run()

@@ -17,7 +17,8 @@ from vsysfs.oci.container import Container
 from vsysfs.policy.assignment import Assignment
 
 VERSION = 2
-#: The reasons of a container that was detached for good, and only until the next daemon starts.
+#: The `reason` of a container that was detached for good, and of one that is detached only until the next
+#: daemon starts.
 BY_COMMAND = "by `vsysfs detach`"
 ON_STOP = "by `serve --on-stop detach`"
 LATE = "it got its view late, and may have seen the whole host; restart it"
@@ -27,7 +28,7 @@ Outcome = Literal[
     "announced",  # NRI has told of its creation, and it has not started yet
     "attached",  # it has its view, or is about to
     "skipped",  # it is left alone
-    "audited",  # likewise, and `would_get` says what it would have had
+    "audited",  # it is left alone by an audit, and `would_get` says what it would have had
     "missed",  # it ran without its view, though it may have that by now
     "stranded",  # it has the view of a dead daemon, whose records were lost
     "detached",  # its view was taken away, and is served only for the files that are still open
@@ -47,7 +48,7 @@ class Announcement:
 
 @dataclass(frozen=True)
 class SlurmStep:
-    """What it takes to tell which other Slurm steps may come into a step's mount namespace."""
+    """The facts that decide which other Slurm steps may enter a step's mount namespace."""
 
     uid: int
     began: int  # in nanoseconds, on the monotonic clock
@@ -57,14 +58,14 @@ class SlurmStep:
 
 @dataclass(frozen=True)
 class SavedView:
-    """What it takes to serve a view and to mount it. A new field needs a default that suits a running one."""
+    """All that is needed to serve and mount a view. A new field needs a default that suits a running view."""
 
     assignment: Assignment
     origin: Origin = "container"
     born: int = 0  # in nanoseconds: the time of all its files
     #: The names of the kinds of device that `assignment` was decided for.
     kinds: tuple[str, ...] = tuple(KIND_NAMED)
-    #: It has been mounted once, so its job has never lacked it since.
+    #: Whether it has been mounted at least once. Until then, its job may have seen the whole host.
     mounted: bool = False
     #: The mount namespace that it was made for, while that has a process. Any other is one within the job.
     namespace: int | None = None
@@ -139,7 +140,7 @@ class Record:
 def file_name(key: str, *, detached: bool) -> str:
     """Return the name of a record's file.
 
-    The name alone marks a container as detached. `vsysfs detach` can so tell a daemon that does not answer,
+    The name alone marks a container as detached. So `vsysfs detach` can tell a daemon that does not answer,
     or the next one, by renaming the file, which needs no room in the folder.
     """
     return f"{SAVED}{key}.{'detached' if detached else 'json'}"
@@ -161,7 +162,7 @@ def as_detached(record: Record, reason: str = BY_COMMAND) -> Record:
 
 
 def folder_mark(runtime_dir: str) -> str:
-    """Return how the tokens of this runtime folder's views begin, which tells them from another daemon's."""
+    """Return the prefix of the tokens in this runtime folder's keys, which sets them apart from others'."""
     place = f"{namespace('self', 'pid')} {os.path.realpath(runtime_dir)}"
     return f"{zlib.crc32(os.fsencode(place)):08x}"
 

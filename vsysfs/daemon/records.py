@@ -31,13 +31,17 @@ def read_records(files: MemoryFiles, runtime_dir: str) -> list[Record]:
 
 
 class Records:
-    """Saves each change, and keeps a record's problem in step with its outcome. Any thread may read it."""
+    """The table of records. Any thread may read it.
+
+    It saves each change, and keeps a record's entry in the table of problems in step with its outcome.
+    """
 
     def __init__(self, files: KeptFiles, problems: Problems, runtime_dir: str) -> None:
         self._files, self._problems, self._runtime_dir = files, problems, runtime_dir
         self._by_key: dict[str, Record] = {}
         self._mark = folder_mark(runtime_dir)
-        # The kernel may still hold the inodes of views that earlier workers served and ended.
+        # Start at a random slot, because the kernel may still hold inodes of views that earlier workers
+        # ended.
         self._last_slot = random.randrange(SLOTS)
         #: What has become of containers since this worker started, by the labels of the metrics.
         self.counts: Counter[str] = Counter()
@@ -63,7 +67,10 @@ class Records:
         return next((record for record in self if record.process == process), None)
 
     def with_id(self, id: str) -> Record | None:
-        """Return the record with an id of NRI's. A hook's ids are unique only within one runtime's folder."""
+        """Return the record with an id from NRI.
+
+        Do not pass a hook's id, which another runtime may also use.
+        """
         return next((record for record in self if record.id == id), None)
 
     def new_key(self) -> str:

@@ -34,7 +34,7 @@ class RefusingViews:
                 return
             self._checked = inputs
             found = await in_thread(self._find, "an adapter")
-        except Failure:  # each is reported where it belongs
+        except Failure:  # these failures are reported elsewhere
             return
         if self._checked is inputs:
             for topic in (*self._topics, *found):

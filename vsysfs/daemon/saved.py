@@ -1,4 +1,4 @@
-"""The envelope of the files that a later daemon reads: a version, a checksum and the content, as JSON."""
+"""The format of the files that a later daemon reads: JSON with a version, a checksum and the content."""
 
 import json
 import zlib
@@ -27,7 +27,7 @@ def unpack(data: bytes, kind: type[_T], version: int, path: str) -> _T:
             raise Failure(
                 f"the state file {path} has version {saved['version']}, and this release reads {version}"
             )
-        content, added = saved["content"], saved.get("added", {})  # version 1 of a view has both
+        content, added = saved["content"], saved.get("added", {})  # a view's file of version 1 has both parts
         is_whole = saved["checksum"] == _checksum(content)
         if is_whole and (not added or saved["added_checksum"] == _checksum(added)):
             return cast(_T, from_json(kind, _joined(content, added)))

@@ -1,4 +1,4 @@
-"""Stands in for records that are damaged or lost, by what the mount tables still tell of their views."""
+"""Makes stand-ins for damaged or lost records, from what the mount tables still say of their views."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ _USUAL_MASKS = ("/sys/dev/block", "/sys/devices/virtual/powercap")
 
 
 def with_damaged_record(key: str, damage: str) -> Record | None:
-    """Return a record by which this view shows no device, or None if nobody has it any more."""
+    """Return a stand-in record whose view shows no device, or None if no process has the view any more."""
     users = find_users([key]).get(key)
     return _stand_in(key, users[0], "attached", damage) if users else None
 
@@ -60,7 +60,7 @@ def _stand_in(key: str, user: User, outcome: Outcome, reason: str) -> Record:
 def _is_dead(pid: int, key: str) -> bool:
     mounts = read_mounts(f"/proc/{pid}/mountinfo")
     covers = [m.point for m in mounts if m.kind == FUSE_TYPE and m.root.startswith(f"/{key}/")]
-    # One cover will not do: it may have a bypass or a volume on top, which still answers.
+    # Try every cover, because some may have a bypass or a volume on top, which still answers.
     return shows_view(mounts, key) and any(_has_no_daemon(f"/proc/{pid}/root{point}") for point in covers)
 
 

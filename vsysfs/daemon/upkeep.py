@@ -1,4 +1,4 @@
-"""The one loop that keeps each record true: it looks at what is, and changes what differs from the record.
+"""Runs a loop for each record, which keeps the job's mounts in line with that record.
 
 A container's loop runs whenever its process exits, its mount table changes, the host changes, or its record
 does. A pass first finds who still uses the view, and ends the record if nobody does. It then has the mounter
@@ -26,9 +26,10 @@ from vsysfs.mounts.plan import Outcome, Place, Plan
 
 log = logging.getLogger(__name__)
 
-#: So that many containers do not starve new ones, and one whose mounts are stuck holds up no other.
+#: How many loops may use the mounter at once. A limit keeps many running containers from starving new ones.
+#: Being above one, it keeps a container whose mounts are stuck from holding up the others.
 _MOUNTED_AT_ONCE = 4
-#: A job that mounts all the time must not keep the daemon busy.
+#: The pause after each pass, so that a job that mounts all the time cannot keep the daemon busy.
 _REST_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 16
 #: A job that has unmounted nothing more for this long has finished.
@@ -37,7 +38,7 @@ _UNMOUNT_SECONDS = 0.25
 
 @dataclass
 class _Job:
-    """What the loop of one record has in hand. None of it is saved: a new worker looks again."""
+    """The state of one record's loop. None of it is saved, because a new worker finds it out again."""
 
     watched: WatchedProcess | None = None
     is_looping: bool = False
@@ -74,11 +75,11 @@ class Upkeep:
         self.has_none_left = trio.Event()
 
     async def watch(self) -> None:
-        """Wake each loop as news of its process comes."""
+        """Wake a record's loop whenever its process exits or its mount table changes."""
         await self._watcher.run()
 
     def track(self, record: Record) -> None:
-        """Save a new or changed record, serve its view, and keep it true from now on. Raises OSError."""
+        """Save a new or changed record, serve its view, and start its loop. Raises OSError."""
         self.records.put(record)
         self.views.open(record)
         if record.process:
@@ -99,7 +100,7 @@ class Upkeep:
             self.note_missed(record, LATE)
 
     def _job(self, key: str) -> _Job:
-        """Return a record's job. That of one which has ended is not kept, or `catch_up` would wait for it."""
+        """Return a loop's state. None is stored for an ended record, or `catch_up` would wait for it."""
         return self._jobs.setdefault(key, _Job()) if self.records.get(key) else _Job()
 
     def end(self, key: str) -> None:
@@ -131,7 +132,7 @@ class Upkeep:
             job.wake(outdated=True)
 
     async def catch_up(self, seconds: float, key: str | None = None) -> None:
-        """Wait at most `seconds` until all that has happened so far, or to one record, has been seen to."""
+        """Wait at most `seconds` until every loop, or that of `key`, has handled all changes so far."""
         self._watcher.call_back()
         with trio.move_on_after(seconds):
             for event in [job.caught_up for other, job in self._jobs.items() if key in (None, other)]:
@@ -176,7 +177,7 @@ class Upkeep:
                 await job.woken.wait()
 
     async def _try_pass(self, key: str, job: _Job) -> bool:
-        """Return False if it is to be repeated soon. A failure is this container's alone."""
+        """Run one pass, and return False if it must be repeated soon. A failure affects only this record."""
         try:
             async with job.lock:
                 is_done = await self._pass(key, job)
@@ -325,7 +326,7 @@ def _covers_of(plan: Plan) -> object:
 async def _settled_mounts(pid: int, before: frozenset[int] | None) -> frozenset[int] | None:
     """Return the mounts that matter. If some have gone since `before`, first wait until no more go.
 
-    `umount -R /sys` takes them one by one, and would fail on a cover that we had put back meanwhile.
+    `umount -R /sys` removes them one by one, and would fail on a cover that we had put back meanwhile.
     """
     while True:
         mounts = await trio.to_thread.run_sync(_mounts_that_matter, pid)
@@ -336,7 +337,7 @@ async def _settled_mounts(pid: int, before: frozenset[int] | None) -> frozenset[
 
 
 def _mounts_that_matter(pid: int) -> frozenset[int] | None:
-    """Return the ids of a process's mounts of sysfs, of ours, and on those. None if it has exited."""
+    """Return the ids of a process's sysfs mounts, our mounts, and mounts on either. None if it has exited."""
     try:
         mounts = read_mounts(f"/proc/{pid}/mountinfo")
     except OSError:

@@ -20,13 +20,16 @@ from vsysfs.base.pidfd import pidfd_send_signal
 from vsysfs.base.processes import ProcessId, mount_namespace
 from vsysfs.mounts.our_mounts import view_folders
 
-#: Podman's pause process by its name, and its command line where the name also fits a container's init.
+#: The names that Podman's pause process can have. Where a container's init can have the same name, the
+#: command line must match too.
 _PAUSES = {b"podman pause\n": None, b"catatonit\n": b"catatonit\0-P\0"}
 _MAX_ROUNDS = 100
 _SEARCH_SECONDS = 30
 
 
 class User(NamedTuple):
+    """A process that has a view in its mount namespace."""
+
     process: ProcessId
     namespace: int | None  # None if we may not look
     #: Rootless Podman's pause process only holds the namespaces of a user's first `podman` command.
@@ -79,13 +82,13 @@ class _Search:
     def _views_of(self, pid: str) -> set[str]:
         path = f"/proc/{pid}/mountinfo"
         table = Path(path).read_bytes()
-        if not any(text in table for text in self._texts):  # which is far quicker than to parse it
+        if not any(text in table for text in self._texts):  # this test is far quicker than parsing the table
             return set()
         return {key for key in view_folders(read_mounts(path)) if any(t in key.encode() for t in self._texts)}
 
 
 def is_pause(pid: str) -> bool:
-    """Return whether this is Podman's pause process. Reading its command line can wait, so it is last."""
+    """Return whether this is Podman's pause process. The command line is read last, as that can block."""
     name = Path(f"/proc/{pid}/comm").read_bytes()
     return name in _PAUSES and (
         not _PAUSES[name] or _PAUSES[name] == Path(f"/proc/{pid}/cmdline").read_bytes()
@@ -100,9 +103,9 @@ def _one_of_each_namespace(users: list[User]) -> list[User]:
 
 
 def end_pause_processes(users: list[User]) -> None:
-    """Kill those among `users`, or each later `podman` command would join a view that has ended.
+    """Kill Podman's pause processes among `users`.
 
-    Podman then simply starts another.
+    Otherwise each later `podman` command would join a view that has ended. Podman simply starts another.
     """
     for user in users:
         with suppress(OSError, Exhausted):
@@ -112,7 +115,7 @@ def end_pause_processes(users: list[User]) -> None:
 
 
 class UserSearch:
-    """Searches in a thread. Callers who come while one search runs share the next."""
+    """Runs `find_users` in a thread. Callers that arrive during one search share the next."""
 
     def __init__(self) -> None:
         self._lock = trio.Lock()

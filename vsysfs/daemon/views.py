@@ -80,9 +80,10 @@ class Views:
         return self._own_sysfs.get(key)
 
     def take_sysfs(self, key: str, mount_points: list[str], sysfs: int | None) -> None:
-        """Keep what the mounter has found in a container's /sys. The descriptor is ours from now on."""
+        """Save what the mounter has found in a container's /sys. This takes over the descriptor `sysfs`."""
         host = self._machine.host
-        # Each network namespace has a sysfs of its own. A command or a step belongs to a replayed host's.
+        # Each network namespace has its own sysfs. We keep only a container's, and only if it is not the
+        # host's. A command or a step uses the host's interfaces, even if that host is replayed.
         is_hosts = host.live and sysfs is not None and os.fstat(sysfs).st_dev == os.fstat(host.sys.fd).st_dev
         is_wanted = key in self.served and not self.is_on_this_connection(key)
         if sysfs is not None and (is_hosts or not is_wanted or self._saved(key).origin != "container"):
@@ -115,7 +116,8 @@ class Views:
         self.served[key].expect_bypasses(plan["bypasses"])
         self.served[key].expect_covers(plan["served"])
         if is_container and not any(path.startswith("/proc/") for path in saved.masked):
-            # Unmasked, as for nested containers: they may mount proc only while no part of it is covered.
+            # A container with an unmasked /proc probably runs nested containers. Those can mount their own
+            # proc only while nothing is mounted inside this one.
             plan["hidden_in_proc"] = {}
         plan["unbind_nodes"] = saved.origin in ("command", "step")
         if saved.is_unknown:  # the job keeps the nodes that it has

@@ -1,4 +1,4 @@
-"""The worker's watch over what it depends on: its keeper and mounter, its folder, descriptors and log."""
+"""Checks each second on what the worker depends on: its keeper, mounter, folder, descriptors and log."""
 
 import logging
 import os

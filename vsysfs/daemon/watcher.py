@@ -13,7 +13,7 @@ from vsysfs.base.processes import ProcessId
 
 
 class Watcher:
-    """Calls back when a descriptor has news.
+    """Calls back when a watched process exits or its mount table changes.
 
     A mount table is always readable, and the kernel signals a change only by waking those who wait for it.
     trio cannot wait for that, so this has an edge-triggered epoll of its own.
@@ -24,7 +24,7 @@ class Watcher:
         self._callbacks: dict[int, Callable[[], None]] = {}
 
     def add(self, fd: int, callback: Callable[[], None]) -> None:
-        """Take a descriptor over."""
+        """Watch a descriptor, which this object owns from now on."""
         self._callbacks[fd] = callback
         self._epoll.register(fd, select.EPOLLIN | select.EPOLLET)
 
@@ -35,7 +35,7 @@ class Watcher:
         os.close(fd)
 
     def call_back(self) -> None:
-        """Pass on the news that there is now."""
+        """Run the callbacks of the descriptors that are ready now."""
         for fd, _ in self._epoll.poll(0, max(len(self._callbacks), 1)):
             self._callbacks[fd]()
 
@@ -46,12 +46,12 @@ class Watcher:
 
 
 class WatchedProcess:
-    """A process that a `Watcher` has its eye on. Close it: it keeps the process's mount namespace alive."""
+    """A process that a `Watcher` watches. Close it when done, as it keeps the mount namespace alive."""
 
     def __init__(
         self, watcher: Watcher, process: ProcessId, on_news: Callable[[], None], *, with_mounts: bool
     ) -> None:
-        """Raises Failure or OSError, as for want of descriptors."""
+        """Start watching. Raises Failure or OSError, for example if no descriptor is left."""
         self.process, self.with_mounts, self._watcher = process, with_mounts, watcher
         self._fds: list[int] = []
         try:
@@ -61,7 +61,7 @@ class WatchedProcess:
                 if with_mounts:
                     self._watch(os.open(f"/proc/{process.pid}/mountinfo", os.O_RDONLY), on_news)
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ESRCH, errno.EINVAL):  # or it is exiting
+            if error.errno not in (errno.ENOENT, errno.ESRCH, errno.EINVAL):  # these mean that it is exiting
                 self.close()
                 raise
 
