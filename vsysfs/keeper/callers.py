@@ -1,4 +1,4 @@
-"""The keeper's socket, and those who wait on it for an answer."""
+"""The keeper's socket, and the callers that wait on it for an answer."""
 
 import os
 import socket
@@ -18,7 +18,11 @@ REQUEST, HEALTH, TRIAL, WORKER = "request", "health", "trial", "worker"
 
 
 class Callers:
-    """Reads requests. `on_request` takes a caller over, unless it raises Failure or calls `wait_for`."""
+    """Accepts callers and reads their requests.
+
+    Each request goes to `on_request`, which then owns the caller's channel, unless it raises Failure or gives
+    the channel back with `wait_for`.
+    """
 
     def __init__(
         self, events: Events, on_request: Callable[[Channel, Message], None], clock: Callable[[], float]
@@ -84,7 +88,7 @@ class Callers:
                 self._reply(caller, status() if what == HEALTH else {"error": "the request stalled"})
 
     def for_new_code(self) -> dict[str, tuple[int, ...]]:
-        """Return their sockets, for a keeper that replaces this one after a trial."""
+        """Return the callers' sockets by what they wait for, to pass to the keeper's new code."""
         found: dict[str, tuple[int, ...]] = {}
         for caller, (what, _) in self._waiting.items():
             what = WORKER if what == TRIAL else what

@@ -29,7 +29,10 @@ _TEMPORARY = "vsysfs-run-"
 
 
 def secure(folder: Path) -> Path:
-    """Make the folder, and return its real path. It must be ours alone: it decides what containers see."""
+    """Make the folder, and return its real path.
+
+    No other user may write to it, because its files decide what containers see.
+    """
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError):
@@ -101,7 +104,7 @@ def temporary(parent: Path) -> Path:
 
 
 def clean_up(settings: Settings) -> None:
-    """Remove a daemon's mount and files, but for what the next daemon needs for running containers."""
+    """Remove a daemon's mount and files, except those that the next daemon needs for running containers."""
     folder = Path(settings.runtime_dir)
     if settings.mountpoint:
         mounting.unmount(settings.mountpoint)

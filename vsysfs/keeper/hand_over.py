@@ -14,7 +14,7 @@ from vsysfs.base.progress import Patience
 from vsysfs.base.protocol import Go, Op
 from vsysfs.keeper.store import INIT, Store, receive_table, send_table
 
-#: For the new daemon's worker to become ready. Readers may be waiting all this time.
+#: How long the new daemon's worker has to become ready. Readers may be waiting all this time.
 TAKE_OVER_SECONDS = 45
 _ANSWER_SECONDS = 30
 

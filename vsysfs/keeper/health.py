@@ -15,7 +15,7 @@ HUNG_SECONDS = 8
 
 
 class Health:
-    """Asks through a forked probe, one at a time."""
+    """Checks the filesystem through a forked probe process, one at a time."""
 
     def __init__(self, mountpoint: str | None, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -28,7 +28,7 @@ class Health:
     def ask(self, store: Store) -> None:
         if self._probe is None and CONNECTION in store:
             path = self._mountpoint or mounting.PRIVATE_PATH
-            with suppress(OSError):  # a job at its limit of processes says nothing of the worker
+            with suppress(OSError):  # a failed fork, as at a limit of processes, is not the worker's fault
                 self._probe = mounting.start_probe(path, store.get(HOME))
             self._asked, self._patience = self._clock(), None
 
@@ -42,7 +42,8 @@ class Health:
         self._patience = self._patience or Patience(worker, HUNG_SECONDS, self._asked)
         if not self._patience.has_run_out(now):
             return False
-        if is_stopped(self._probe) or is_runnable(self._probe):  # then the wait says nothing of the worker
+        # The probe itself was held up, so the worker is not to blame.
+        if is_stopped(self._probe) or is_runnable(self._probe):
             self.reset()
             return False
         return True
@@ -58,7 +59,7 @@ class Health:
         return bool(pid) and status == 0
 
     def reset(self) -> None:
-        """End the probe, so that the next worker starts with a clean sheet."""
+        """Kill the probe, so that its wait does not count against the next worker."""
         if self._probe is not None:
             os.kill(self._probe, signal.SIGKILL)
             self._abandoned.append(self._probe)

@@ -27,8 +27,8 @@ from vsysfs.keeper.store import CONNECTION, INIT, LOCK, OWNER, QUEUE, STARTER, S
 from vsysfs.keeper.supervisor import Supervisor
 from vsysfs.keeper.worker_process import SIGNALS
 
-#: For this long after the last worker has served, one that fails to start is followed by another: an upgrade
-#: may be half-way. Then the connection ends, because an error serves readers better than no answer.
+#: Workers that fail to start are retried until this long after the last one served, because an upgrade may be
+#: half-way. Then the connection is ended, as an error serves readers better than no answer.
 GIVE_UP_SECONDS = 60
 #: How long `--on-stop detach` may take.
 DETACH_SECONDS = 300
@@ -67,7 +67,7 @@ class Keeper:
             while self._exit_code is None:
                 try:
                     self.turn(1)
-                except OSError as error:  # as for want of descriptors or memory, which may pass
+                except OSError as error:  # such as a lack of descriptors or memory, which may pass
                     if not self._has_served:
                         raise
                     self._log.complain(f"the keeper goes on after an error: {describe(error)}")
@@ -222,7 +222,7 @@ class Keeper:
             self._on_failed_trial(error_message(error))
 
     def _go_on_with_trial(self) -> None:
-        """Start a trial for those who wait for one. If it has passed, become the code that was tried."""
+        """Start a trial if a caller waits for one. Once a trial has passed, `exec` the code that it tried."""
         if self._has_served and self._callers.waiting_for(TRIAL):
             self._start_trial()
         if self._trial is None or (verdict := self._trial.verdict(self._clock())) is None:
@@ -294,7 +294,9 @@ class Keeper:
             self._wants_reload = worker is None
             if worker:
                 worker.signal(number)
-        # A batch system signals every process of a job, whose command still needs its view. And see nohup.
+        # A daemon that serves a command ignores signals: a batch system signals every process of a job, and
+        # the command still needs its view. Any other daemon stops, except on a SIGHUP that `nohup` has us
+        # ignore.
         elif OWNER not in self._store and (number != signal.SIGHUP or not _is_ignored(number)):
             self._say_why_stopping(f"on {signal.Signals(number).name}")
             self._stop()
@@ -375,7 +377,7 @@ class Keeper:
             self._end_hand_over("the new daemon failed to take over; this one goes on")
             return
         self._end_hand_over(None)
-        # To exit would be to be restarted by kubelet, and to take the connection back.
+        # We do not exit, because kubelet would restart us and we would take the connection back.
         self._log.say("a new daemon has taken over; this one idles until it is stopped")
         self._store.drop(*self._store.for_successor())
 

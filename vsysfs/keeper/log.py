@@ -18,7 +18,7 @@ class Log:
         self._complaint = ""
 
     def complain(self, text: str) -> None:
-        """Tell of a fault that lasts, but not twice in a row."""
+        """Log a lasting fault, unless it is the same as the last line."""
         if text != self._complaint:
             self.say(text)
         self._complaint = text
@@ -28,7 +28,7 @@ class Log:
 
 
 def let_go_of_caller() -> None:
-    """Give up standard error and the working folder, so that the caller of a command does not wait for us."""
+    """Close standard error and leave the working folder, so that a command's caller does not wait for us."""
     with open(os.devnull, "wb") as null:
         os.dup2(null.fileno(), 2)
     os.chdir("/")

@@ -10,7 +10,7 @@ _TRY_THE_WORKER = "from vsysfs.launch.trial import main; main()"
 
 
 def main() -> None:
-    if TRY in sys.argv:  # the keeper's own code has loaded, and the rest needs the libraries
+    if TRY in sys.argv:  # the keeper's code has loaded; now try the worker's, which needs the libraries
         os.execv(sys.executable, [sys.executable, "-P", "-c", _TRY_THE_WORKER, sys.argv[1]])
     inheritance = Inheritance.from_file(int(sys.argv[1]))
     for fd in inheritance.descriptors:

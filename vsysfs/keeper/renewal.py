@@ -55,7 +55,7 @@ def exec_keeper(inheritance: Inheritance) -> NoReturn:
 
 
 class Trial:
-    """A child in which the installed code shows that it could serve. A broken upgrade so costs nothing."""
+    """A child process that checks whether the installed code could serve, before the keeper relies on it."""
 
     def __init__(self, inheritance: Inheritance, now: float) -> None:
         """Start it. Raises OSError."""

@@ -29,5 +29,5 @@ class Settings(NamedTuple):  # `dataclasses` would add a quarter to the keeper's
 
     @property
     def takes_containers(self) -> bool:
-        """False for a daemon with only one view. That saves nothing, and ends with its view."""
+        """False for the daemon of `run` or `mount`, which saves nothing and ends with its one view."""
         return self.only_view is None

@@ -16,19 +16,19 @@ QUEUE = "queue"  # a clone of that, from which the present worker takes its requ
 INIT = "init"  # a file with the kernel's first request, which every worker needs
 HOME = "home"  # the mount namespace that holds the FUSE mount, if that is private
 LOCK = "lock"  # the runtime folder's. Its two sockets are stored under their own names
-HOST_SYS, HOST_PROC = "host sys", "host proc"  # under --node, these two without the node's view
+HOST_SYS, HOST_PROC = "host sys", "host proc"  # under --node, /sys and /proc without the node's view
 FILE = "file "  # begins the name of each of the worker's files: see daemon/kept_files.py
 
 OWNER = "owner"  # a pidfd of the command that the daemon was started for
 STARTER = "starter"  # a channel to that command, which waits until the daemon serves
 USERNS = "userns"  # the user namespace of `run`, by which a user's later runs find it
-METRICS = "metrics"  # the socket on which the present worker serves them
-#: These mean nothing to another daemon.
+METRICS = "metrics"  # the socket on which the present worker serves metrics
+#: The entries that are passed neither to another daemon nor to systemd.
 _PRIVATE = (OWNER, STARTER, USERNS, METRICS)
 
 
 class Store(dict[str, int]):
-    """Owns its descriptors. Change it only with `put` and `drop`, which keep systemd's copy in step."""
+    """The table, which owns its descriptors. Use `put` and `drop`, which keep systemd's copy in step."""
 
     is_in_systemd = False
 

@@ -27,14 +27,14 @@ class Listener(Protocol):
         """Return the last message for a worker that has loaded its code."""
 
     def on_news(self, news: Op) -> None:
-        """Take what the worker has said, such as READY."""
+        """Handle a message from the worker, such as READY."""
 
     def on_loss(self, report: Message, *, was_ready: bool) -> None:
-        """Take the error of a worker that has died, hung or failed to start."""
+        """Handle the loss of a worker that has died, hung or failed to start."""
 
 
 class Supervisor:
-    """Has at most one worker. It starts one only when it is told to."""
+    """Runs at most one worker at a time, and starts one only when it is told to."""
 
     def __init__(
         self, store: Store, events: Events, health: Health, listener: Listener, clock: Callable[[], float]
@@ -109,7 +109,7 @@ class Supervisor:
         send_table(worker.channel, table, go)
 
     def tell(self, news: Op) -> None:
-        """Send a message to a worker that has its `Go`. Any other learns from that what it needs."""
+        """Send a message to a worker that has been sent `Go`. Any other will learn the same from its `Go`."""
         if self.worker and self._has_queue:
             with suppress(OSError):  # we then find it dead
                 self.worker.channel.send(news)

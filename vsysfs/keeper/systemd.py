@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 _FIRST_DESCRIPTOR = 3
-#: A full queue empties soon, and a descriptor that is lost would cost a container its open files.
+#: How long to wait if systemd's queue is full. It empties soon, and a descriptor that never arrived would
+#: cost a container its open files.
 _SEND_SECONDS = 5
 
 
@@ -21,7 +22,10 @@ def notify(text: str, fds: Sequence[int] = ()) -> None:
 
 
 def has_descriptor_store() -> bool:
-    """Return whether the unit has one. It says so itself, since systemd does only from release 254 on."""
+    """Return whether the unit has a descriptor store.
+
+    Our unit file sets FDSTORE itself, because systemd sets it only from version 254 on.
+    """
     return "FDSTORE" in os.environ and "NOTIFY_SOCKET" in os.environ
 
 
@@ -34,7 +38,7 @@ def remove_descriptor(name: str) -> None:
 
 
 def take_descriptors() -> dict[str, int]:
-    """Return those that the last daemon of this unit stored. Call it once, before any process is started."""
+    """Return the descriptors that this unit's last daemon stored. Call once, before starting any process."""
     if not has_descriptor_store() or os.environ.get("LISTEN_PID") != str(os.getpid()):
         return {}
     names = os.environ.pop("LISTEN_FDNAMES").split(":")

@@ -13,7 +13,7 @@ from vsysfs.base.progress import Patience
 from vsysfs.base.typed_json import to_json
 from vsysfs.keeper.settings import Settings
 
-#: Those that a keeper blocks, and reads from a descriptor. Its workers start with them blocked.
+#: The signals that a keeper blocks, and reads from a descriptor. Its workers start with them blocked.
 SIGNALS = {
     *(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
@@ -23,7 +23,8 @@ DRAIN_SECONDS = 2
 DRAIN_SIGNAL = signal.SIGRTMIN
 #: How long it may take to become ready.
 START_SECONDS = 180
-#: Readers wait while a worker starts, and collecting would take a tenth of that time. It resumes later.
+#: Readers wait while a worker starts, and garbage collection would take a tenth of that time. The worker
+#: turns it on again once it is ready.
 _START = "import gc; gc.disable(); from vsysfs.launch.worker import main; main()"
 
 
@@ -57,7 +58,7 @@ class WorkerProcess:
             self._process.wait(seconds)
 
     def stop(self, *, drain: bool) -> None:
-        """End it and its mounter. One with a thread stuck in a driver cannot exit, and is left behind."""
+        """End the worker and its mounter. A worker with a thread stuck in a driver is left behind."""
         if drain:
             self.signal(DRAIN_SIGNAL)
             self.signal(signal.SIGCONT)
