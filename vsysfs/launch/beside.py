@@ -31,7 +31,7 @@ def run_beside_daemon(
 ) -> NoReturn:
     """Become the command once the daemon serves. `variables` are added to its environment."""
     command.check()
-    os.close(open_device())  # its remedy comes before any other
+    os.close(open_device())  # if /dev/fuse is unusable, report that before any other error
     environ = given_environment() | {os.fsencode(name): os.fsencode(text) for name, text in variables.items()}
     ours, theirs = Channel.pair()
     store[OWNER] = pidfd_open(os.getpid())
@@ -46,7 +46,8 @@ def run_beside_daemon(
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     command.restore_sigchld()
     os.set_inheritable(ours.fileno(), True)
-    # A new image, because a process with threads cannot enter a user namespace, and a scan can leave some.
+    # Start a new Python, because a process with threads cannot enter a user namespace, and a scan can leave
+    # some.
     mounts = "" if settings.takes_containers else OWN_MOUNTS
     words = bare_python("vsysfs.launch.command", str(ours.fileno()), mounts, *command.words)
     os.execve(sys.executable, words, environ)
@@ -59,12 +60,12 @@ def _become_daemon(settings: Settings, store: Store, starter: Channel) -> NoRetu
             os._exit(0)
         _let_go_of_commands_files()
         if not settings.takes_containers:
-            os.environ.pop("NOTIFY_SOCKET", None)  # if systemd listens, it is to the command
+            os.environ.pop("NOTIFY_SOCKET", None)  # systemd expects notices from the command, not from us
             if not linux.may_mount():
                 store[USERNS] = shared_user_namespace(folder.secure(Path(default_runtime_dir())))
         starter.send({}, [store[USERNS]] if USERNS in store else [])
         settings = start.mount(settings, store)
-        starter.receive(None)  # it has the mount namespace that gets the view
+        starter.receive(None)  # wait until the command is in the mount namespace that gets the view
         store[STARTER] = starter.fileno()
         start.become_keeper(settings, store)
     except BaseException as error:
@@ -78,7 +79,10 @@ def _become_daemon(settings: Settings, store: Store, starter: Channel) -> NoRetu
 
 
 def _let_go_of_commands_files() -> None:
-    """Close what the command inherits, but standard error, or no reader would see the command close it."""
+    """Close the daemon's copies of the command's files, except standard error.
+
+    Otherwise a program that reads the command's output would never see it end.
+    """
     with open(os.devnull, "r+b") as null:
         for fd in (0, 1):
             os.dup2(null.fileno(), fd)

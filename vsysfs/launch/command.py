@@ -19,7 +19,8 @@ OWN_MOUNTS = "own-mounts"
 
 class Command(NamedTuple):
     words: Sequence[str]
-    #: Whoever started vsysfs ignores SIGCHLD. vsysfs cannot, but the command would have inherited that.
+    #: Whoever started vsysfs ignores SIGCHLD. vsysfs needs that signal, but the command must inherit the
+    #: setting.
     ignores_sigchld: bool = False
 
     def check(self) -> None:
@@ -36,7 +37,8 @@ class Command(NamedTuple):
 
     def become(self) -> NoReturn:
         self.restore_sigchld()
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+        # Python ignores these, and the command must not inherit that.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         try:
             os.execvpe(self.words[0], list(self.words), given_environment())
@@ -60,7 +62,7 @@ def _wait_for_daemon(daemon: Channel, *, own_mounts: bool) -> None:
     if own_mounts:
         linux.unshare(linux.CLONE_NEWNS)
         linux.mount("", "/", flags=linux.MS_REC | linux.MS_SLAVE)
-    with suppress(BrokenPipeError):  # its error may be waiting
+    with suppress(BrokenPipeError):  # the daemon may have failed and hung up; read why below
         daemon.send({})
     checked(daemon.receive(None)[0])
     with suppress(OSError):

@@ -20,9 +20,10 @@ _WARNING = (
 
 
 def compare_with_ranks(own: Path, shared: Path, environ: Mapping[str, str], assignment: Assignment) -> str:
-    """Leaves a note in this run's runtime folder, and returns a warning if another rank's differs.
+    """Leave a note of this rank's devices, and return a warning if another rank's note differs.
 
-    `shared` is the folder that the runs' folders are in. Each writes before it reads, so one of two notices.
+    `own` is this run's runtime folder, and `shared` the folder that holds all runs' folders. Each rank writes
+    before it reads, so at least one of any two notices.
     """
     if not any(name in environ for name in _LAUNCH):
         return ""

@@ -22,7 +22,7 @@ from vsysfs.keeper.worker_process import SIGNALS
 
 
 def store_from_systemd() -> Store:
-    """Return what systemd holds of this unit's last daemon. Without a live connection, only its lock."""
+    """Return the descriptors that systemd kept for this unit. If the connection is dead, only the lock."""
     store = Store(systemd.take_descriptors())
     store.is_in_systemd = bool(store)
     if CONNECTION not in store or ends_within(store[CONNECTION], 0):
@@ -39,7 +39,8 @@ def runtime_folder(settings: Settings, store: Store) -> Iterator[Settings]:
     """
     path = folder.secure(Path(settings.runtime_dir or default_runtime_dir()))
     held = store.get(LOCK)
-    # The daemon of one view keeps out of the way of a node's daemon, also of one that is down or yet to come.
+    # The daemon of `run` or `mount` must not take the folder of a node's daemon, even one that is down or has
+    # yet to start.
     if held is None and (
         settings.takes_containers or (settings.runtime_dir and not folder.has_saved_state(path))
     ):
@@ -91,8 +92,9 @@ def check_mountpoint(path: Path) -> str:
 
 def mount(settings: Settings, store: Store) -> Settings:
     """Add the sockets and the FUSE mount to `store`, unless it has them or another daemon hands them over."""
-    os.close(open_device())  # its remedy comes before any other
-    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # they wait for the keeper, which knows how to clean up
+    os.close(open_device())  # if /dev/fuse is unusable, report that before any other error
+    # Signals now wait for the keeper, which knows how to clean up.
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     if settings.node and settings.host is None and HOST_SYS not in store:
         store[HOST_SYS], store[HOST_PROC] = in_child(_uncovered_host)
     if settings.take_over:
@@ -113,8 +115,10 @@ def mount(settings: Settings, store: Store) -> Settings:
 
 
 def become_keeper(settings: Settings, store: Store) -> NoReturn:
-    """Go on in a new image: without the libraries that read the policy, and with no command in its arguments,
-    where a job's `pgrep -f` or `pkill -f` would find it.
+    """Replace this process with the keeper.
+
+    The new program has none of the libraries that read the policy. Nor does it have the job's command in its
+    arguments, where the job's `pgrep -f` or `pkill -f` would match it.
     """
     linux.raise_open_file_limit()
     print(end="", flush=True)  # `sys.stdout` is None if it was closed

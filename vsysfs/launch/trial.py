@@ -1,4 +1,4 @@
-"""Does what a broken upgrade would fail at, while the old code still serves."""
+"""Checks that the installed code loads and accepts the saved policy, while the old code still serves."""
 
 import importlib
 import pkgutil

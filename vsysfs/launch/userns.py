@@ -26,7 +26,7 @@ def _create() -> Sequence[int]:
     linux.unshare(linux.CLONE_NEWUSER)
     for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
         Path("/proc/self", name).write_text(text)
-    linux.unshare(linux.CLONE_NEWNS)  # AppArmor allows the namespace, and refuses its use
+    linux.unshare(linux.CLONE_NEWNS)  # test it: AppArmor may allow the namespace but refuse its use
     return [os.open("/proc/self/ns/user", os.O_RDONLY)]
 
 
@@ -50,7 +50,10 @@ def _lock(holders: IO[str]) -> None:
 
 
 def shared_user_namespace(folder: Path) -> int:
-    """The caller must keep the descriptor open under this number: later runs find the namespace by it."""
+    """Return a descriptor of the user namespace that this user's runs share, and make it if there is none.
+
+    The caller must keep the descriptor open under this number, because later runs find the namespace by it.
+    """
     with open(folder / f"userns-{namespace('self', 'user')}-{os.getegid()}", "a+") as holders:
         _lock(holders)
         holders.seek(0)

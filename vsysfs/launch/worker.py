@@ -66,7 +66,7 @@ log = logging.getLogger("vsysfs")
 
 #: How long new containers wait for a new worker to catch up. It goes on with that afterwards.
 _CATCH_UP_SECONDS = 20
-#: Each volume, adapter or file that never answers keeps one.
+#: The limit is high because each volume, adapter or file that never answers holds one thread.
 _MAX_THREADS = 512
 _LOG = LogStream()
 
@@ -117,7 +117,8 @@ class Worker:
     async def start(self) -> None:
         """Start each part. Readers may be waiting, so the filesystem comes first.
 
-        Once it is up, only the first worker of a daemon can still fail, and for what its user asked of it.
+        Once that is up, only a daemon's first worker can still fail, and only over something that its user
+        asked for, such as the metrics' address.
         """
         settings, go, nursery = self._settings, self._go, self._nursery
         self._mounter.start()
@@ -140,7 +141,8 @@ class Worker:
         gc.freeze()
         gc.enable()
         self._keeper.channel.send(Op.READY)
-        # Until our keeper has heard that, the old daemon may go on instead, and would lack new views.
+        # Wait until our keeper has read READY. Before that, the old daemon may still carry on in our place,
+        # and would not know of any view that we had added.
         while settings.take_over and self._keeper.channel.unread_share:
             await trio.sleep(0.01)
         self._finish_migration()
@@ -211,7 +213,7 @@ class Worker:
         return finished
 
     async def _catch_up(self, *, policy: bool, mounts: bool) -> None:
-        """Prepare for new containers, or bring the mounts up to date, or both. Wait for that only so long."""
+        """Load the policy, update the mounts, or both. After `_CATCH_UP_SECONDS`, stop waiting for them."""
         steps = [self._run_part("mounting the views", self._mount_views)] if mounts else []
         if policy and self._settings.takes_containers:
             steps.append(self._run_part("reading the policy", self._prepare_policy))
@@ -230,7 +232,8 @@ class Worker:
             self._upkeep.track(record)
         self._run_part("the watch over the containers", self._upkeep.watch)
         self._run_part("the watch over nested containers", partial(watch_nested_namespaces, self._upkeep))
-        if self._settings.takes_containers or not self._go.first:  # or the one view has just been mounted
+        # Otherwise the one view has just been mounted.
+        if self._settings.takes_containers or not self._go.first:
             await self._upkeep.catch_up(_CATCH_UP_SECONDS)
 
     async def _find_stranded(self) -> None:
@@ -301,7 +304,10 @@ class Worker:
         self._exit(0)
 
     async def _listen_to_keeper(self) -> None:
-        """Detach all if the keeper says so, and die with it: no other process may use its connection."""
+        """Detach every container if the keeper says so, and die if the keeper does.
+
+        A worker must not go on using the connection without its keeper.
+        """
         with suppress(EOFError):
             if not self._go.stopping:
                 await receive(self._keeper.channel)
@@ -378,7 +384,7 @@ def _rehearse(settings: Settings) -> None:
 
 
 class _OneLine(logging.Formatter):
-    """Escapes control characters: names are the workload's text, and must not pass for lines of ours."""
+    """Formats a log line with control characters escaped, so that a job's names cannot forge lines."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         text = printable(record.message)
