@@ -1,4 +1,4 @@
-"""The commands, as typer knows them."""
+"""Builds the typer application from the functions in `vsysfs.cli.commands`."""
 
 from importlib import import_module
 from typing import Annotated
@@ -8,7 +8,8 @@ import typer
 from vsysfs.base.version import installed_version
 from vsysfs.cli import usage
 
-#: Each command's function has its name, in this module of `vsysfs.cli.commands`. The help keeps this order.
+#: For each command, the module of `vsysfs.cli.commands` that has a function of the same name. That function's
+#: docstring is the command's help, and `vsysfs --help` lists the first sentences in this order.
 _MODULES = {
     "capture": "hosts", "cdi": "policies", "check": "policies", "demo": "hosts", "devices": "hosts",
     "doctor": "hosts", "env": "libraries", "explain": "explain", "install": "install", "uninstall": "install",
@@ -28,11 +29,15 @@ def _top(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Gives each container a /sys and /dev/infiniband with only its own GPUs and RDMA ports."""
+    """Give each container or batch job a /sys and /dev/infiniband with only its own GPUs and RDMA ports.
+
+    What one job sees is called a view, and a policy file says which devices each view gets. To see an
+    example, run `vsysfs demo`.
+    """
 
 
 def build_app(first_word: str = "") -> typer.Typer:
-    """Return all the commands or, to save loading the others, only the one that `first_word` names."""
+    """Return the application. If `first_word` names a command, load only that one, which is faster."""
     app = typer.Typer(
         cls=usage.OneLineGroup,
         no_args_is_help=True,

@@ -29,7 +29,7 @@ def drawing_of(checked: Checked) -> Drawing:
 
 
 def print_fleet(path: str, fleet: Mapping[str, Checked | str], *, as_json: bool) -> None:
-    """Print the report on each host. A text in place of a report says why the policy does not hold there."""
+    """Print the report on each host. `fleet` has an error message for a host on which the policy fails."""
     if as_json:
         print_json(
             hosts=[

@@ -10,7 +10,10 @@ from vsysfs.cli.terminate import exit_on_sigterm
 
 
 def _fill_closed_streams() -> None:
-    """Put the null device where the caller closed a standard stream, or a socket would take its number."""
+    """Open /dev/null in place of each standard stream that the caller closed.
+
+    Otherwise a socket could get that stream's number, and our output would go into it.
+    """
     for fd in range(3):
         try:
             os.fstat(fd)
@@ -20,7 +23,8 @@ def _fill_closed_streams() -> None:
 
 def main() -> None:
     exit_on_sigterm()
-    # With that signal ignored, the kernel would reap our children, and we could not wait for them.
+    # If SIGCHLD stayed ignored, the kernel would reap our children, and we could not wait for them. The
+    # command of `run` or `serve` gets the caller's setting back, through typer's `context.obj`.
     ignores_sigchld = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
     first_word = "".join(sys.argv[1:2])
     try:
@@ -28,7 +32,7 @@ def main() -> None:
         from vsysfs.cli.app import build_app
 
         build_app(first_word)(prog_name="vsysfs", obj=ignores_sigchld)
-    except KeyboardInterrupt:  # as typer does, once it has loaded
+    except KeyboardInterrupt:  # typer exits the same way, but Ctrl-C may come before it has loaded
         sys.exit(130)
     except (Failure, OSError) as error:
         say(describe(error))

@@ -10,10 +10,11 @@ from vsysfs.base.errors import BadInput
 
 PolicyArgument = Annotated[Path, typer.Argument(metavar="POLICY", help="The policy file.")]
 ViewOption = Annotated[
-    str | None, typer.Option("--view", metavar="NAME", help="Which view; not needed if the policy has one.")
+    str | None, typer.Option("--view", metavar="NAME", help="The view to use, if the policy has several.")
 ]
 HOST_HELP = (
-    "A folder or tar archive that holds sys/, or a simulated host, such as h100. Default: this machine."
+    "Read this host in place of this machine: a simulated one, such as h100, or a folder or tar archive "
+    "that holds sys/, as `vsysfs capture` writes."
 )
 HostOption = Annotated[str | None, typer.Option("--host", metavar="PATH", help=HOST_HELP)]
 RuntimeDirOption = Annotated[
@@ -21,16 +22,25 @@ RuntimeDirOption = Annotated[
     typer.Option(
         "--runtime-dir",
         metavar="DIR",
-        readable=False,  # another user's folder is for the command to report
-        help="The daemon's sockets and state. Default: /run/vsysfs, or $XDG_RUNTIME_DIR/vsysfs for a user.",
+        readable=False,  # so that the command, and not typer, reports a folder of another user
+        help="The folder of the daemon's sockets and state. "
+        "Default: /run/vsysfs, or $XDG_RUNTIME_DIR/vsysfs for a user.",
     ),
 ]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-SvgOption = Annotated[Path | None, typer.Option("--svg", metavar="FILE", help="Also draw a picture in FILE.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of the text.")]
+SvgOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--svg",
+        metavar="FILE",
+        help="Also draw the PCI tree and the distances in FILE. An existing file is replaced only if it is "
+        "an SVG picture.",
+    ),
+]
 
 
 def policy_flag(help: str) -> Any:
-    """Return the option `--policy FILE`, with what a command uses it for."""
+    """Return the option `--policy FILE`. `help` says what the command uses the policy for."""
     return typer.Option("--policy", metavar="FILE", help=help)
 
 

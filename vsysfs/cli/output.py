@@ -1,4 +1,8 @@
-"""Printing. Text is never markup, a name is never cut, and a pipe or NO_COLOR gets no escape codes."""
+"""Prints the commands' output.
+
+Text is never read as markup, and a name is never cut short. Colour is used only on a terminal, and never
+under NO_COLOR.
+"""
 
 import json
 import os
@@ -23,7 +27,7 @@ def print_json(**fields: object) -> None:
 
 
 def print_plain(text: str) -> None:
-    # Flushed here, where typer ends quietly on a closed pipe; at exit Python would complain of it.
+    # Flush now, so that typer sees a closed pipe and ends quietly. At exit, Python would print an error.
     print(text, flush=True)
 
 
@@ -32,7 +36,7 @@ def warn(text: str) -> None:
 
 
 class Screen:
-    """Standard output, for people."""
+    """Prints lines, paragraphs and tables on standard output, fitted to the terminal's width."""
 
     def __init__(self) -> None:
         plain = bool(os.environ.get("NO_COLOR"))

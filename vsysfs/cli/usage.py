@@ -1,4 +1,4 @@
-"""Usage lines as the manual writes them, and usage errors as one line."""
+"""Makes typer write usage lines as the manual does, and report a usage error in one line."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,8 @@ from typer.core import TyperCommand, TyperGroup
 
 from vsysfs.base.errors import BadInput
 
-# Contexts are `Any`, and this class is found by its child, because typer may use click or a private copy.
+# Depending on its version, typer uses click or a private copy of it. So we cannot import click's classes:
+# we find UsageError through its subclass, and type contexts as `Any`.
 _UsageError: Any = typer.BadParameter.__base__
 
 
@@ -36,14 +37,15 @@ class OneLineGroup(TyperGroup):
 
 @contextmanager
 def _one_line(ctx: Any, args: Sequence[str]) -> Iterator[None]:
-    parted = "--" in args  # the parser uses them up
+    """Turn a usage error into BadInput, with one line that names the problem and a remedy."""
+    has_separator = "--" in args  # noted first, because the parser empties the list
     try:
         yield
     except _UsageError as error:
         problem = " ".join(error.format_message().replace("Value error, ", "").split()).rstrip(".")
         usage = " ".join([ctx.command_path, *ctx.command.collect_usage_pieces(ctx)])
         remedy = f"see `{ctx.command_path} --help`"
-        if "-- CMD" in usage and not parted and hasattr(error, "possibilities"):
+        if "-- CMD" in usage and not has_separator and hasattr(error, "possibilities"):
             remedy = f"if it is the command's, put -- before the command: {usage}"
         elif isinstance(ctx.command, OneLineCommand):
             remedy = f"usage: {usage}"

@@ -1,1 +1,4 @@
-"""The commands, by subject. `main` loads them all, so each imports its work only when it runs."""
+"""The commands, by subject.
+
+`vsysfs --help` loads all of these modules, so most commands import their slow parts only when they run.
+"""

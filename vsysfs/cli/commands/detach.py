@@ -13,13 +13,21 @@ from vsysfs.cli.options import JsonOption, RuntimeDirOption
 
 def detach(
     containers: Annotated[
-        list[str] | None, typer.Argument(metavar="[ID]...", help="Containers, by id or name.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[ID]...", help="A container's id, the start of one, its name, or its pod's name."
+        ),
     ] = None,
-    everyone: Annotated[bool, typer.Option("--all", help="Every container that has a view.")] = False,
+    everyone: Annotated[bool, typer.Option("--all", help="Detach every container that has a view.")] = False,
     runtime_dir: RuntimeDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Give running containers the real /sys and their nodes again. The daemon may be dead."""
+    """Give running containers the real /sys, /proc and device nodes again.
+
+    No read fails meanwhile, and the containers' masks and volumes stay. No daemon gives them a view again.
+
+    This also works when the daemon is dead or frozen. Run it as the daemon's user, and in its pid namespace.
+    """
     import syslog
 
     from vsysfs.cli.output import print_json, print_plain

@@ -20,7 +20,9 @@ def explain(
     path: Annotated[
         str,
         typer.Argument(
-            metavar="PATH", help="A path in /sys or /dev/infiniband, or a device such as mlx5_3 or GPU2."
+            metavar="PATH",
+            help="A path in /sys or /dev/infiniband, or a device: a name such as mlx5_3 or GPU2, a PCI "
+            "address, or a node such as uverbs3.",
         ),
     ],
     policy: Annotated[Path | None, policy_flag("Ask about a view of this policy.")] = None,
@@ -28,12 +30,23 @@ def explain(
     host: HostOption = None,
     container: Annotated[
         str | None,
-        typer.Option("--container", metavar="ID", help="Ask the daemon about this container or Slurm job."),
+        typer.Option(
+            "--container",
+            metavar="ID",
+            help="Ask the daemon about this container, by id or name. A Slurm job's id stands for its "
+            "oldest step on this node.",
+        ),
     ] = None,
     runtime_dir: RuntimeDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Say whether a view shows, hides or synthesizes a path or a device, and why."""
+    """Say whether a view shows, hides or makes up a path or a device, and why.
+
+    Name the view with --policy or --container. In a Slurm step, give neither to ask about that step.
+
+    Links are followed as `stat` follows them. For a hidden device, the reason is the first rule that left it
+    out: the grant, the limit, a list, a filter or `nearest`.
+    """
     from vsysfs.base.job_socket import NoDaemon
     from vsysfs.cli.output import print_json
     from vsysfs.report.explain import explain_in_container, explain_in_own_job, explain_in_policy
@@ -75,4 +88,6 @@ def _print(path: str, steps: "list[Step]") -> None:
         screen.line(f"  {'to' if links else 'at'}    /{last.path}")
     screen.paragraph(last.reason, "  why   ")
     if last.refused:
-        screen.paragraph("It shows, but does not open: the daemon lends no privilege.", "  note  ")
+        screen.paragraph(
+            "It shows, but does not open: the daemon never uses its own privileges for a job.", "  note  "
+        )

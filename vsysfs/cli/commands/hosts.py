@@ -20,11 +20,19 @@ _LEVEL_STYLES = {"ok": "green", "note": "cyan", "warning": "bold yellow", "error
 
 def devices(
     host: HostOption = None,
-    policy: Annotated[Path | None, policy_flag("Use this policy's `classify` and `topology`.")] = None,
+    policy: Annotated[
+        Path | None,
+        policy_flag("Find GPUs by this policy's `classify`, and measure distances by its `topology`."),
+    ] = None,
     svg: SvgOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the host's GPUs, NVSwitches and RDMA ports, with their PCI tree and distances."""
+    """List the host's GPUs, NVSwitches and RDMA ports, with their PCI tree and distances.
+
+    The tree shows only the bridges at which the ways to devices part, and a `switch tree` has further
+    switches below it. NVSwitches and VFs that lie side by side are counted instead of listed. A Data Direct
+    adapter is drawn at its DMA function.
+    """
     from vsysfs.cli.draw import text
     from vsysfs.cli.draw.model import Drawing
     from vsysfs.cli.draw.picture import save_picture
@@ -51,12 +59,21 @@ def devices(
 
 
 def doctor(
-    policy: Annotated[Path | None, policy_flag("Use its `classify`, and compare CDI specs with it.")] = None,
+    policy: Annotated[
+        Path | None,
+        policy_flag(
+            "Find GPUs by this policy's `classify`, and check that the CDI specs still agree with the policy."
+        ),
+    ] = None,
     host: HostOption = None,
     runtime_dir: RuntimeDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Find what would keep views or RDMA jobs from working on this node, with the remedy."""
+    """Find what would keep views or RDMA jobs from working on this node, and print each remedy.
+
+    Run it as the user, and in the network namespace, that you want to know about. It exits with 1 if a
+    finding is an error.
+    """
     from vsysfs.cli.output import print_json
     from vsysfs.report.doctor.examine import examine
 
@@ -96,7 +113,10 @@ def capture(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Save this machine's devices as an archive that --host replays anywhere."""
+    """Save this machine's devices as an archive, which --host can read on any other machine.
+
+    By default it replaces GUIDs, addresses and other identifiers.
+    """
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
@@ -130,11 +150,14 @@ def capture(
     for folder in sorted({os.path.dirname(path) for path in timed_out}):
         say(f"/{folder} did not answer; its files are saved as read errors")
     if not fits:
-        say("it is too large for --host; unpack it with tar and give the folder")
+        say("the archive is too large for --host; unpack it with tar and give the folder")
 
 
 def demo(as_json: JsonOption = False) -> None:
-    """Mount two views of a simulated 8-GPU host, and show the host and the views side by side."""
+    """Mount two views of a simulated 8-GPU host, and show the host and the views side by side.
+
+    It needs /dev/fuse but no root, and unmounts the views again.
+    """
     from vsysfs.cli.demo_report import print_demo
     from vsysfs.cli.output import print_json
     from vsysfs.report.demo import POLICY, read_demo

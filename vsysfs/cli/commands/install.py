@@ -30,8 +30,8 @@ RootOption = Annotated[
     typer.Option(
         "--root",
         metavar="DIR",
-        help="Change only files under DIR, and run no systemctl. For usernetes, its checkout. "
-        "Default: this machine; for usernetes, this folder.",
+        help="Change only files under DIR, and run no systemctl. "
+        "For usernetes, DIR is its checkout, and the default is the current folder.",
     ),
 ]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Show the changes, and make none.")]
@@ -39,25 +39,35 @@ OnErrorOption = Annotated[
     OnError | None,
     typer.Option(
         "--on-error",
-        help="With no daemon, a container with a GPU or RDMA device fails (default), or starts unfiltered. "
-        "For slurm, skip is the default.",
+        help="What happens to a container with a GPU or RDMA device, or to a Slurm step, when no daemon "
+        "answers. With fail it does not start, and with skip it starts unfiltered. "
+        "Default: fail, but skip for slurm.",
     ),
 ]
 
 
 def install(
     engine: EngineArgument,
-    policy: Annotated[Path | None, policy_flag("The daemon's policy.")] = None,
+    policy: Annotated[
+        Path | None, policy_flag("The policy file for the daemon, which all engines share.")
+    ] = None,
     runtime_dir: RuntimeDirOption = None,
     on_error: OnErrorOption = None,
     metrics: Annotated[
-        str | None, typer.Option(metavar="[HOST:]PORT", help="The daemon's --metrics, or off.")
+        str | None,
+        typer.Option(
+            metavar="[HOST:]PORT", help="Have the daemon serve Prometheus metrics here. `off` undoes that."
+        ),
     ] = None,
     root: RootOption = None,
     dry_run: DryRunOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Wire a container engine or Slurm up, and start the daemon. An option left out stays as last given."""
+    """Set up a container engine or Slurm to give its jobs views, and start the daemon.
+
+    It prints the files that it changed, and any steps that are left for you. You can run it again; an option
+    that you leave out then keeps its last value.
+    """
     from vsysfs.engines.install import NO_METRICS, installer_for
 
     if metrics not in (None, NO_METRICS):
@@ -71,7 +81,11 @@ def install(
 def uninstall(
     engine: EngineArgument, root: RootOption = None, dry_run: DryRunOption = False, json: JsonOption = False
 ) -> None:
-    """Undo `install`. Running containers keep their views."""
+    """Undo `install` for a container engine or Slurm.
+
+    Running containers keep their views, and the daemon goes on running. `vsysfs detach --all` takes the views
+    away.
+    """
     from vsysfs.engines.install import installer_for
 
     installer = installer_for(engine.value, root, dry_run)

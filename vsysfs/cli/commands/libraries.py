@@ -12,7 +12,9 @@ from vsysfs.cli.options import HostOption, JsonOption, ViewOption, policy_flag
 
 OptionalPolicyArgument = Annotated[
     Path | None,
-    typer.Argument(metavar="[POLICY]", help="The policy file. Default: the devices that /sys shows here."),
+    typer.Argument(
+        metavar="[POLICY]", help="The policy file. Without one, use the devices that /sys shows here."
+    ),
 ]
 PolicyOption = Annotated[Path | None, policy_flag("The same as POLICY.")]
 
@@ -24,11 +26,25 @@ def env(
     host: HostOption = None,
     task_prolog: Annotated[
         bool,
-        typer.Option("--task-prolog", help="Print for Slurm's TaskProlog. The job's own values stay."),
+        typer.Option(
+            "--task-prolog",
+            help="Print lines for Slurm's TaskProlog, and leave out the variables that the job's user has "
+            "set.",
+        ),
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Print NCCL, UCX and libfabric variables for a view's ports: eval "$(vsysfs env)"."""
+    """Print the variables that keep NCCL, RCCL, UCX and libfabric to a view's ports.
+
+    Inside a view, run: eval "$(vsysfs env)"
+
+    That matters most if the view has one port of a two-port adapter, because NCCL and UCX ask the adapter for
+    its ports. Ports that carry no data are left out.
+
+    For RoCE it also chooses a GID index, among the GIDs whose interface and address this network namespace
+    has. It prefers routable GIDs, then RoCE v2, then IPv4. If no index suits all ports that are up, it sets
+    none and says why.
+    """
     from vsysfs.cli.output import print_json, print_plain, warn
     from vsysfs.report.survey import chosen_view
     from vsysfs.report.variables import doubt_about, task_prolog_lines, variables_for
@@ -63,7 +79,14 @@ def topo(
     host: HostOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Print an NCCL topology file, cut down to a view's devices."""
+    """Print an NCCL topology file with only a view's devices and the switches above them.
+
+    Save the output, and name that file in NCCL_TOPO_FILE. A file that lists none of the view's devices is
+    refused.
+
+    To have `nearest` go by the whole machine's file too, name it as the policy's `topology`. This command
+    warns if that would change the view's ports.
+    """
     from vsysfs.cli.output import print_json, print_plain, warn
     from vsysfs.report.nccl_topology import topology_for
 

@@ -14,7 +14,10 @@ from vsysfs.cli.options import HOST_HELP, HostOption, JsonOption, PolicyArgument
 OutputOption = Annotated[
     Path | None,
     typer.Option(
-        "--output", "-o", metavar="FILE", help="Such as /etc/cdi/vsysfs.json. Default: standard output."
+        "--output",
+        "-o",
+        metavar="FILE",
+        help="Write the spec to FILE, such as /etc/cdi/vsysfs.json. Default: standard output.",
     ),
 ]
 
@@ -22,16 +25,23 @@ OutputOption = Annotated[
 def check(
     policy: PolicyArgument,
     view: Annotated[
-        str | None, typer.Option("--view", metavar="NAME", help="Only this view. Default: all of them.")
+        str | None, typer.Option("--view", metavar="NAME", help="Check only this view. Default: all of them.")
     ] = None,
     hosts: Annotated[
         list[str] | None,
-        typer.Option("--host", metavar="PATH", help=f"{HOST_HELP} Repeat it to check a mixed fleet."),
+        typer.Option("--host", metavar="PATH", help=f"{HOST_HELP} Repeat it to check several hosts in turn."),
     ] = None,
     svg: SvgOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Validate a policy, and show what each view would get."""
+    """Validate a policy, and show what each view would get.
+
+    A view that depends on a container's grant or a job's variables is described in words. To try one that
+    reads variables, set them, as in: SLURM_JOB_GPUS=0,1 vsysfs check POLICY
+
+    If a view has `rebuild_pci`, the rebuilt tree is drawn, and a topology file that does not fit the host is
+    an error.
+    """
     from vsysfs.cli.check_report import check_data, drawing_of, print_fleet, print_report
     from vsysfs.cli.draw.picture import save_picture
     from vsysfs.cli.output import print_json
@@ -61,7 +71,10 @@ def cdi(
     runtime_dir: RuntimeDirOption = None,
     output: OutputOption = None,
 ) -> None:
-    """Write a CDI spec that offers each view with `grant: true` as vsysfs.io/view=NAME."""
+    """Write a CDI spec, with which a container can ask for a view as a device.
+
+    Each view with `grant: true` becomes the device vsysfs.io/view=NAME.
+    """
     from vsysfs.engines.cdi import make_spec, spec_text
     from vsysfs.engines.files import replace_file
     from vsysfs.report.survey import surveyed
@@ -80,7 +93,15 @@ def cdi(
 
 
 def schema() -> None:
-    """Print the JSON Schema of a policy, for editors."""
+    """Print the JSON Schema of a policy, for editors.
+
+    Save it beside the policy as policy.schema.json. An editor with the YAML language server uses it if the
+    policy starts with this line:
+
+    # yaml-language-server: $schema=policy.schema.json
+
+    The schema cannot know a host's devices, so run `vsysfs check` too.
+    """
     from vsysfs.cli.output import print_plain
     from vsysfs.policy.file.model import Policy
     from vsysfs.policy.file.schema import json_schema

@@ -1,4 +1,4 @@
-"""`mount`, `run` and `serve`: the commands that become a daemon."""
+"""`mount`, `run` and `serve`: the commands that start a daemon."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -9,6 +9,17 @@ import typer
 from vsysfs.cli.options import HostOption, PolicyArgument, RuntimeDirOption, ViewOption, check_metrics_address
 
 _NRI_SOCKET = "/var/run/nri/nri.sock"
+
+OwnRuntimeDirOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--runtime-dir",
+        metavar="DIR",
+        readable=False,  # as for RuntimeDirOption
+        help="The folder of this view's daemon, where `status` can ask. If another daemon uses it, a "
+        "new vsysfs-run-* folder below it is taken. Default: a temporary folder.",
+    ),
+]
 
 
 class OnStop(StrEnum):
@@ -24,12 +35,18 @@ def _warn(text: str) -> None:
 
 def mount(
     policy: PolicyArgument,
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="An empty folder; it is made if missing.")],
+    directory: Annotated[
+        Path, typer.Argument(metavar="DIR", help="An empty folder, which is made if it is missing.")
+    ],
     view: ViewOption = None,
     host: HostOption = None,
-    runtime_dir: RuntimeDirOption = None,
+    runtime_dir: OwnRuntimeDirOption = None,
 ) -> None:
-    """Serve one view at DIR/sys and DIR/dev/infiniband, until Ctrl-C or SIGTERM."""
+    """Serve one view at DIR/sys and DIR/dev/infiniband, until Ctrl-C or SIGTERM.
+
+    It stays in the foreground, and prints one line when the view is ready. Set `gpus` and `rdma` in the view:
+    by default it gets what a container runtime granted, and here there is none.
+    """
     from vsysfs.launch.one_view import start_one_view
     from vsysfs.report.survey import simulator_hint
 
@@ -43,9 +60,20 @@ def run(
     command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The command and its arguments.")],
     view: ViewOption = None,
     host: HostOption = None,
-    runtime_dir: RuntimeDirOption = None,
+    runtime_dir: OwnRuntimeDirOption = None,
 ) -> None:
-    """Run a command with a view as its /sys and /dev/infiniband. Needs no engine and no root."""
+    """Run a command with a view as its /sys and /dev/infiniband.
+
+    It needs no container engine and no root. Set `gpus` and `rdma` in the view: by default it gets what a
+    container runtime granted, and here there is none.
+
+    This process becomes the command, which keeps its pid and gets signals directly. CUDA_VISIBLE_DEVICES and
+    its AMD and Intel counterparts are renumbered to match the view. Inside a view of the same policy, the
+    command just runs.
+
+    With --host, on a machine without NVIDIA's driver, the command also gets that host's /dev/nvidia* and
+    /proc/driver.
+    """
     from vsysfs.launch.command import Command
     from vsysfs.launch.one_view import start_one_view
     from vsysfs.report.survey import simulator_hint
@@ -57,17 +85,28 @@ def run(
 def serve(
     context: typer.Context,
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- CMD...]", help="Live as long as this command does.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- CMD...]",
+            help="Become this command. The daemon runs beside it, and stops when it ends.",
+        ),
     ] = None,
     policy: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Narrows what containers were granted. SIGHUP reloads it."),
+        typer.Option(
+            metavar="FILE",
+            help="The policy file, which SIGHUP reloads. Without one, each container sees the devices that "
+            "it was granted.",
+        ),
     ] = None,
     host: HostOption = None,
     runtime_dir: RuntimeDirOption = None,
-    nri: Annotated[bool, typer.Option("--nri", help="Be an NRI plugin of containerd or CRI-O.")] = False,
+    nri: Annotated[
+        bool, typer.Option("--nri", help="Also act as an NRI plugin of containerd or CRI-O.")
+    ] = False,
     nri_socket: Annotated[
-        Path | None, typer.Option(metavar="PATH", help=f"Implies --nri. Default: {_NRI_SOCKET}.")
+        Path | None,
+        typer.Option(metavar="PATH", help=f"The engine's NRI socket. Implies --nri. Default: {_NRI_SOCKET}."),
     ] = None,
     metrics: Annotated[
         str | None,
@@ -75,19 +114,31 @@ def serve(
     ] = None,
     take_over: Annotated[
         bool,
-        typer.Option("--take-over", help="If a daemon runs in the runtime folder, go on with its views."),
+        typer.Option(
+            "--take-over",
+            help="If a daemon already runs in the runtime folder, replace it and go on with its views.",
+        ),
     ] = False,
     node: Annotated[
-        bool, typer.Option("--node", help="Put the policy's `limit` on this mount namespace too (Usernetes).")
+        bool,
+        typer.Option(
+            "--node",
+            help="Also put the policy's `limit` on the daemon's own /sys, as a Usernetes node needs.",
+        ),
     ] = False,
     on_stop: Annotated[
         OnStop,
         typer.Option(
-            help="If no daemon takes over: keep the views, or give containers the real /sys until one starts."
+            help="What to do on stopping, if no daemon has taken over. With keep, the views stay mounted "
+            "and wait for the next daemon. With detach, containers get the real /sys until the next daemon "
+            "starts; detaching takes 300 s at most."
         ),
     ] = OnStop.KEEP,
 ) -> None:
-    """The node daemon: a view for each container, with the devices that its runtime granted."""
+    """Run the node's daemon, which gives each container or Slurm step a view.
+
+    It stays in the foreground, and logs to standard error. `vsysfs install` sets it up as a service.
+    """
     from vsysfs.keeper.settings import Settings
     from vsysfs.launch.command import Command
     from vsysfs.launch.serve import start_node_daemon

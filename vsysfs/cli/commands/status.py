@@ -33,14 +33,20 @@ def status(
     own: Annotated[
         bool,
         typer.Option(
-            "--own", help="For a readiness probe: fail unless this container's daemon takes containers."
+            "--own",
+            help="For a readiness probe: also fail unless the daemon runs in this container and is ready "
+            "for new containers.",
         ),
     ] = False,
     job: Annotated[
-        str | None, typer.Option("--job", metavar="ID", help="Only this Slurm job's steps.")
+        str | None, typer.Option("--job", metavar="ID", help="List only this Slurm job's steps.")
     ] = None,
 ) -> None:
-    """Show the daemon's health and its views, or a Slurm step its own. Exits with 1 if nothing answers."""
+    """Show the daemon's health, and each container's devices or why it has no view.
+
+    It exits with 1 if the daemon or its filesystem does not answer. A user in a Slurm step sees only that
+    step.
+    """
     if not (runtime_dir or own or job) and (step := own_step_status()):
         print(json.dumps({"version": 1, **step}, indent=2) if as_json else _text(step))
         return
@@ -61,7 +67,7 @@ def status(
 
 
 def restart(runtime_dir: RuntimeDirOption = None, as_json: JsonOption = False) -> None:
-    """Have the daemon run the installed code, as after an upgrade.
+    """Renew the whole daemon from the installed code, as after an upgrade.
 
     Containers keep their views and open files.
     """

@@ -32,12 +32,16 @@ def verify(
         ),
     ] = None,
     view: Annotated[
-        str | None, typer.Option("--view", metavar="NAME", help="Only this view. Default: all of them.")
+        str | None, typer.Option("--view", metavar="NAME", help="Try only this view. Default: all of them.")
     ] = None,
     host: HostOption = None,
     programs: Annotated[
         list[str] | None,
-        typer.Option("--program", metavar="NAME", help="Only the programs whose names start so. Repeatable."),
+        typer.Option(
+            "--program",
+            metavar="NAME",
+            help="Run only the programs whose names start with NAME. It may be given several times.",
+        ),
     ] = None,
     deadline: Annotated[
         int, typer.Option(metavar="SECONDS", min=1, max=86400, help="How long each program may take.")
@@ -47,11 +51,21 @@ def verify(
         typer.Option(metavar="FILE", help="Write a capture that holds the report, for a bug report."),
     ] = None,
     keep_identifiers: Annotated[
-        bool, typer.Option("--keep-identifiers", help="With --save: as for `capture`.")
+        bool,
+        typer.Option(
+            "--keep-identifiers",
+            help="With --save, keep the GUIDs, addresses and other identifiers, which are otherwise "
+            "replaced.",
+        ),
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Prove on this node that programs find their devices in a view as they do without one."""
+    """Check on this node that programs find their devices in a view as they do without one.
+
+    It runs the GPU and RDMA programs that are installed, with and without each view, and compares their
+    answers. Without a policy it tries a few typical views. It needs no daemon and no root, but briefly uses
+    the GPUs.
+    """
     policy, command = _policy_and_command(words or [])
     request = checks.Request(view, checks.programs_named(programs or []), command, deadline)
     if view is not None and policy is None:

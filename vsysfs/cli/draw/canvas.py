@@ -33,7 +33,10 @@ def _rules(colours: dict[str, str]) -> str:
 
 
 class Canvas:
-    """An SVG picture, whose later shapes lie on top. A paint is a theme colour's name, or `#rrggbb`."""
+    """An SVG picture, in which later shapes lie on top.
+
+    A `fill` or `stroke` is `#rrggbb`, or the name of a colour that follows the reader's light or dark theme.
+    """
 
     def __init__(self) -> None:
         self._shapes: list[ElementTree.Element] = []
@@ -72,7 +75,7 @@ class Canvas:
         return x + text_width(text, size)
 
     def document(self, width: float, height: float, title: str) -> bytes:
-        """Return the file. It has its own background, for a reader whose theme is not the site's."""
+        """Return the SVG file. It has its own background, as the page around it may have another theme."""
         width, height = round(width), round(height)
         root = ElementTree.Element("svg", xmlns="http://www.w3.org/2000/svg", role="img")
         root.attrib |= {"width": str(width), "height": str(height), "viewBox": f"0 0 {width} {height}"}

@@ -32,15 +32,15 @@ DISTANCES = {
 
 @dataclass(frozen=True)
 class Leaf:
-    """The words with which a device is drawn."""
+    """A device as it is drawn: one row of the tree."""
 
     device: Listed
     name: str
     address: str
-    views: tuple[str, ...]  # those that hold it
+    views: tuple[str, ...]  # the views that have the device
     note: str = ""
     fault: str = ""  # the state of a port that is not active
-    bundle: str = ""  # if it may share a row with others like it: what several are called
+    bundle: str = ""  # the plural, such as "VFs", if it may share a row with others of its kind
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,13 @@ class Drawing:
         ports = [(leaf, leaf.device.adapter) for leaf in leaves if isinstance(leaf.device, Port)]
         ports = [(leaf, adapter) for leaf, adapter in ports if not is_bare(leaf.device)]
         cards = {adapter.address for _, adapter in ports}
-        #: Those of the matrix. A VF is as far as its card, so it counts only in a view, or without it.
+        #: The ports of the matrix. A VF is as far away as its card, so it is left out unless a view has it
+        #: or its card is not listed.
         self.ports = [p for p, a in ports if p.views or not (a.function and a.function.physfn in cards)]
         others = [counted(sum(d.group == g for d in survey.inventory.devices), *NOUNS[g]) for g in NOUNS]
         self.summary = ", ".join([counted(len(self.gpus), "GPU"), *others, counted(len(ports), "RDMA port")])
         drawn, functions = {leaf.address for leaf in leaves}, survey.inventory.functions.values()
-        #: How many functions pass through every view, and so are left out.
+        #: How many PCI functions are left out of the drawing, because every view shows them.
         self.not_drawn = sum(f.role is Role.OTHER and f.address not in drawn for f in functions)
 
     def cell(self, gpu: Leaf, port: Leaf) -> str:
@@ -150,6 +151,7 @@ def _grouped(placed: Iterable[_Placed], key: Callable[[Function], _Key]) -> dict
 
 
 def _below(placed: Sequence[_Placed], depth: int) -> tuple[Fork | Leaf, ...]:
+    """Return the rows for these devices, from the bridges that lie `depth` levels below the root bus."""
     children: list[Fork | Leaf] = []
     for step, members in _grouped(placed, lambda f: (*f.ancestors, f.address)[depth]).items():
         children += [leaf for function, leaf in members if function.address == step]

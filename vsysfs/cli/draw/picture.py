@@ -43,6 +43,7 @@ def _rows(item: Fork | Leaf, depth: int = 0) -> Iterator[_Row]:
 
 
 def _column(root: Fork | Leaf) -> list[_Row]:
+    """Return the rows of one root bus, without its own row if it leads only to one fork."""
     only_leads_on = isinstance(root, Fork) and len(root.children) == 1 and isinstance(root.children[0], Fork)
     return [(depth - 1, item) for depth, item in _rows(root) if depth] if only_leads_on else list(_rows(root))
 
@@ -97,6 +98,7 @@ class _Picture:
         return y + 22
 
     def _card(self, x: float, y: float, width: float, paints: Sequence[str], name: str) -> None:
+        """Draw a device's box, with a dot for each view that has it. One in no view gets a dashed edge."""
         canvas, top = self.canvas, y - _CARD / 2
         hidden = bool(self.colours) and not paints
         if hidden:
@@ -111,6 +113,7 @@ class _Picture:
         canvas.text(left, y, name, _NAME, "soft" if hidden else "ink", font_weight="400" if hidden else "700")
 
     def _band(self, fork: Fork, columns: Sequence[Sequence[_Row]], top: float) -> float:
+        """Draw a NUMA node as a panel with a column for each root bus, and return where it ends."""
         room = self.width - 2 * _MARGIN - _PAD
         most = max(len(columns) for _, columns in self.bands)
         across = max(1, min(int(room // (self.column_width + _PAD)), max(most, 3)))
@@ -143,6 +146,7 @@ class _Picture:
                 canvas.text(left + width - 6, y, _detail(item), _SMALL, paint, text_anchor="end")
 
     def _matrix(self, top: float) -> float:
+        """Draw the distance matrix, in several parts if it is too wide, and return where it ends."""
         gpus, ports = self.drawing.gpus, self.drawing.ports
         if not (gpus and ports):
             return top
