@@ -7,6 +7,7 @@ from tests.rollout import looks
 from tests.rollout.looks import live_policy, status_of
 from tests.rollout.test_audit import SCRAPE
 from tests.support.daemon import Daemon
+from tests.support.nvidia import load_driver
 
 LOOK = f"({looks.LOOK}) | cat"  # a step writes to a terminal, where `ls` would make columns
 BRIEF = "echo /dev/nvidia[0-9] $CUDA_VISIBLE_DEVICES"
@@ -17,6 +18,7 @@ MOUNTS = "grep -c fuse.vsysfs /proc/self/mountinfo || true"
 def cluster(tmp_path_factory, h100, h100_inventory):
     tmp_path_factory.getbasetemp().chmod(0o755)
     with slurm_site(tmp_path_factory.mktemp("slurm"), h100, h100_inventory, constrain=False) as site:
+        load_driver(site.sandbox, h100)  # or only a step would have the simulated host's /proc/driver
         yield site
 
 
