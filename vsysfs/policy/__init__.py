@@ -1,1 +1,1 @@
-"""Which devices a view gets: YAML models, selectors and what a container was granted."""
+"""Decides which devices a view gets. `file` parses a policy, and `selection` applies it with `topology`."""

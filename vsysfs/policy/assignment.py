@@ -1,4 +1,7 @@
-"""The devices of one view. This module is all that serving a view needs of the package, so it stays light."""
+"""An assignment: the devices that the policy gives one job.
+
+The worker imports this module before it answers any reader, so it must not import the policy's parser.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,11 +14,12 @@ from vsysfs.policy.topology.pci_tree import RebuiltTree
 Peermem = Literal["auto", "always", "never"]
 #: The key of `Assignment.reasons` under which a warning is kept.
 DOUBT = "doubt"
-#: Likewise, why the job would run worse in the view than without it.
+#: The key of `Assignment.reasons` that says why the job would run worse in the view than without it.
 HARM = "harm"
 
 
 def reason_key(port: PortId) -> str:
+    """Return a port's key in `Assignment.reasons` and `Assignment.left_out`."""
     return port[0] if port[1] == BARE else f"{port[0]}:{port[1]}"
 
 
@@ -29,15 +33,15 @@ def channel_key(number: int) -> str:
 
 @dataclass(frozen=True)
 class Assignment:
-    """Names devices by what survives a replug: `Device.key`."""
+    """The devices of one view. Each is named by its `Device.key`, which survives a replug."""
 
-    view: str | None = None  # the policy's name for it
+    view: str | None = None  # the view's name in the policy
     gpus: frozenset[str] = frozenset()
-    #: GPU key and `Partition.key`. A GPU that has none here is held whole.
+    #: Pairs of a GPU's key and a `Partition.key`. An assigned GPU that is in no pair is assigned whole.
     partitions: frozenset[tuple[str, str]] = frozenset()
     nvswitches: frozenset[str] = frozenset()
     ports: frozenset[tuple[str, int]] = frozenset()  # adapter key, port number
-    #: RDMA functions that had no adapter when they were chosen. One that they get later shows whole.
+    #: RDMA functions that had no adapter when they were chosen. If one appears, all its ports show.
     bare_functions: frozenset[str] = frozenset()
     mad: frozenset[tuple[str, int, str]] = frozenset()  # adapter key, port number, "umad" or "issm"
     #: The keys of adapters granted by another node, such as `umad`, which come without their `uverbs`.
@@ -53,8 +57,9 @@ class Assignment:
     #: "nvswitches", "imex_channels", "umad", "peermem", "peer_stubs"), the rule and line that left the rest
     #: out.
     reasons: Mapping[str, str] = field(default_factory=dict, compare=False)
-    #: The one cause for which a device is lacking, by its address, `reason_key`, `mad_key` or `channel_key`;
-    #: and, by group, the cause for all others. For a container, those devices are the granted ones it lost.
+    #: Why the view lacks a device, by its address, `reason_key`, `mad_key` or `channel_key`. An entry under
+    #: a group's name, such as "gpus", holds for the group's other devices. A container has single entries
+    #: only for the devices that it was granted.
     left_out: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @property
@@ -108,7 +113,7 @@ class Assignment:
         return device
 
     def nodes_of(self, device: Device) -> list[Node]:
-        """Those of an assigned device's own nodes that come with it. An adapter's are assigned singly."""
+        """Return the nodes that come with an assigned device. An adapter's are assigned one by one."""
         if not isinstance(device, Adapter):
             return list(device.nodes)
         nodes = [None if device.key in self.mad_only else device.uverbs, *device.data_nodes]
@@ -117,7 +122,7 @@ class Assignment:
         return [node for node in nodes if node]
 
     def rdma_nodes(self, inventory: Inventory) -> list[Node]:
-        """What /dev/infiniband holds."""
+        """Return the nodes that the job's /dev/infiniband should hold."""
         adapters = [inventory.adapter_by_key[key] for key in sorted(self.ports_on(inventory))]
         own = [node for adapter in adapters for node in self.nodes_of(adapter)]
         shared = [node for adapter in adapters for node in adapter.shared_nodes]

@@ -56,7 +56,7 @@ def lost_by_cause(summary: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def _names(inventory: Inventory) -> dict[str, str]:
-    """Return people's names for the keys of `Assignment.left_out`."""
+    """Return the name that users know, such as GPU2, for each key of `Assignment.left_out`."""
     names = {gpu.key: f"GPU{gpu.index}" for gpu in inventory.gpus}
     for port in inventory.ports:
         names[reason_key(port.id)] = port.label

@@ -1,7 +1,11 @@
-"""YAML as plain lists, mappings and text, with the line of every value.
+"""Parses YAML into plain lists, mappings and text, and keeps the line of every value.
 
 Scalars stay text, and each key's own rule reads them. Left to YAML, the label `1.10` and the id `1e10`
 would become numbers, and lose their spelling.
+
+Policies are often pasted from elsewhere, so this accepts UTF-16, a byte order mark, CRLF, curly quotes and
+non-breaking spaces. It expands anchors and `<<`. It refuses repeated keys, tabs as indentation and a second
+document.
 """
 
 import json
@@ -32,6 +36,8 @@ _PASTED = re.compile(
 
 
 class Malformed(Exception):
+    """The file is not YAML that a policy can be read from. `line` says where."""
+
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(problem)
         self.line = line
@@ -101,7 +107,7 @@ def _lines_that_count(text: str) -> tuple[list[str], list[int]]:
 
 
 def _as_typed(found: re.Match[str]) -> str:
-    """Return the plain quotes or spaces that a match of `_PASTED` once was."""
+    """Return the plain quotes or spaces that replace a match of `_PASTED`."""
     if found.lastgroup in ("double", "single"):
         return "'" + found[found.lastgroup].replace("'", "''") + "'"
     return found["kept"] or " " * len(found["spaces"] or "")
@@ -162,7 +168,7 @@ class _Builder:
         count, size = self._count, self._size
         if isinstance(event, events.ScalarEvent):
             text = event.value
-            # Text may stand for a list, so its parts count too.
+            # Text such as `0, 1` may stand for a list, so each of its words counts as a value.
             self._count_against_limits(line, 1 + text.count(",") + text.count(" "), len(text), depth)
             if not event.style and text.startswith(tuple(_CURLY)):
                 raise Malformed(line, f"{quoted(text)} starts with a curly quote; use straight quotes")

@@ -1,4 +1,4 @@
-"""From a file to a Policy, or to one line that says what is wrong with it, and where."""
+"""Loads a policy file. A mistake in it becomes one line that says what is wrong, and where."""
 
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def parse_policy(data: bytes, path: Path, topology_text: bytes | None = None) ->
     except Malformed as error:
         raise BadInput(f"{path}:{error.line}: {error}") from None
     if document.data is None:
-        # More likely a file that is being written than a wish to drop every rule.
+        # An empty file is more likely being written than meant to drop every rule.
         raise BadInput(f"{path}:1: the policy is empty; one with no rules is `version: {VERSION}`")
     try:
         return Policy.model_validate(document.data, context=PolicyFile(path, document, topology_text))

@@ -38,7 +38,7 @@ class PolicyFile:
 
     path: Path
     document: Document
-    #: What its `topology` file held when the policy was saved. None has that file read.
+    #: What its `topology` file held when the policy was saved. If this is None, that file is read now.
     topology_text: bytes | None = None
 
 
@@ -178,7 +178,10 @@ class Selection(Section):
         "granted"
     )
     failover: Annotated[bool, Key(flag, "Add each port's partner, even if it is down or excluded.")] = False
-    umad: Annotated[bool | None, Key(flag, "The ports' umad and issm nodes. Left out: if granted.")] = None
+    umad: Annotated[
+        bool | None,
+        Key(flag, "Whether the ports' umad and issm nodes show. By default they do if they were granted."),
+    ] = None
 
     @property
     def uses_nearest(self) -> bool:
@@ -187,7 +190,7 @@ class Selection(Section):
 
     @property
     def sources(self) -> dict[str, str]:
-        """The value of `from`, by each key that has one."""
+        """The value of `from` under `gpus` and under `rdma`, for those of the two that have one."""
         return {key: source for key in SOURCES if (source := getattr(getattr(self, key), "source", None))}
 
 
@@ -204,10 +207,12 @@ class Match(Section):
     qos: Annotated[Names | None, Key(list_of(values.glob), "The QOS of Slurm jobs, as globs.")] = None
     comment: Annotated[Names | None, Key(list_of(values.glob), "Globs for a Slurm job's --comment.")] = None
     user: Annotated[Names | None, Key(list_of(values.glob), "The users of Slurm jobs, as globs.")] = None
-    privileged: Annotated[bool | None, Key(flag, "true: only privileged ones. false: only others.")] = None
+    privileged: Annotated[
+        bool | None, Key(flag, "true: only privileged containers. false: only the others.")
+    ] = None
     has_devices: Annotated[
         bool | None,
-        Key(flag, "true: only those granted a GPU, adapter, NVSwitch or IMEX channel. false: others."),
+        Key(flag, "Whether the container was granted a GPU, adapter, NVSwitch or IMEX channel."),
     ] = None
     hostname: Annotated[Names | None, Key(list_of(values.hostname), "The node's name, as globs.")] = None
 
@@ -219,8 +224,12 @@ class Match(Section):
 
 
 class ViewRule(Selection):
+    """One entry of `views`: which containers it is for, and which devices they get."""
+
     name: Annotated[str, Key(Reader(values.text, values.SCALAR), "The view's name, for --view and CDI.")]
-    match: Annotated[Match | None, Key(Match.reader(), "Its containers. All the keys must hold.")] = None
+    match: Annotated[
+        Match | None, Key(Match.reader(), "The containers that get this view. All the keys must hold.")
+    ] = None
     skip: Annotated[bool, Key(flag, "Leave the matching containers alone.")] = False
     grant: Annotated[bool, Key(flag, "Add the devices' nodes to the container, through its runtime.")] = False
     peermem: Annotated[
@@ -234,7 +243,7 @@ class ViewRule(Selection):
 
     @property
     def hostnames(self) -> Names:
-        """The globs for the nodes that it is meant for; none if it is for all."""
+        """The globs of `match.hostname`. There are none if the view is for every node."""
         return (self.match and self.match.hostname) or ()
 
     @model_validator(mode="after")
@@ -244,13 +253,18 @@ class ViewRule(Selection):
                 raise Mistake("needs `match`, to say which containers it leaves alone", "skip")
             for key in sorted(self.model_fields_set - {"name", "match", "skip"}):
                 value = getattr(self, key)
-                no_stubs = key == "peer_stubs" and value is False  # which a skipped container has anyway
+                no_stubs = key == "peer_stubs" and value is False  # a skipped container has no stubs anyway
                 if value != ViewRule.model_fields[key].default and not no_stubs:
                     raise Mistake("has no effect with `skip: true`; remove one of the two", key)
         return self
 
     @model_validator(mode="after")
     def _check_grant(self) -> Self:
+        """Refuse a `grant` view that a workload could steer, or whose name CDI would not accept.
+
+        Such a view hands out access to devices. A pod's author writes its labels, annotations and variables,
+        whereas Kubernetes' access control guards its namespace.
+        """
         if not self.grant:
             return self
         why = "a view with `grant: true` must not depend on what a workload writes"
@@ -329,7 +343,7 @@ class Policy(Section):
     @model_validator(mode="before")
     @classmethod
     def _check_version(cls, data: object) -> object:
-        """Refuse another version before all else, since its keys would give misleading messages."""
+        """Refuse another version first, because its unknown keys would give misleading messages."""
         if not isinstance(data, dict):
             return data
         version = data.get("version", VERSION)

@@ -1,4 +1,4 @@
-"""What the policy's models are made of: sections of keys, each with its reader, description and schema."""
+"""The base of the policy's models. A section has keys, and each key a reader, a description and a schema."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Key:
 
     reader: Reader[object]
     description: str
-    #: No value can only mean "nothing here", as when its items are commented out.
+    #: Whether the key may have no value, as when its items are commented out. It then counts as left out.
     may_be_empty: bool = False
 
     def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> Any:
@@ -58,14 +58,14 @@ class Section(BaseModel):
 
 
 def json_schema(top: type[Section]) -> Schema:
-    """Return the JSON Schema, for editors, of a file that holds a `top`."""
+    """Return the JSON Schema that editors use for a file whose top level is the section `top`."""
     definitions = {section.__name__: _object(section) for section in _leaves(Section) if section is not top}
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "vsysfs policy"}
     return {**head, **_object(top), "definitions": definitions}
 
 
 def _leaves(section: type[Section]) -> Iterator[type[Section]]:
-    """Yield the sections that a policy can hold, as against those that only lend their keys to others."""
+    """Yield the sections that a policy can hold, and not their base classes."""
     for child in section.__subclasses__():
         yield from _leaves(child) if child.__subclasses__() else [child]
 

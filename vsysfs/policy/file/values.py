@@ -22,6 +22,7 @@ _MAX_NAME = 100
 _PARTITION_BITS = 0x7FFF  # of a pkey; the top bit tells full from limited membership
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _TRUE, _FALSE = ("true", "yes", "on", "y", "1"), ("false", "no", "off", "n", "0")
+#: The count that stands for `nearest: true`: every port that ties for the best.
 ALL_NEAREST = 0
 GPU_FORMS = "an index (2), a range (0-3), a minor (nvidia2), GPU-<uuid>, a PCI address"
 RDMA_FORMS = "mlx5_0, mlx4_0:2 (one port), a glob, a PCI address, a netdev's name"
@@ -36,7 +37,7 @@ class Reader(Generic[T]):
 
     read: Callable[..., T]
     plain: Schema  # the words that an editor offers, or the values that are not text
-    pattern: str = ""  # the other text that it takes
+    pattern: str = ""  # a regular expression for any other text that is allowed
 
     @property
     def schema(self) -> Schema:
@@ -64,11 +65,11 @@ _FLAG_WORDS = _any_case(*filter(str.isalpha, _TRUE + _FALSE))
 
 
 def refusal(value: object, allowed: str, words: Sequence[str] = ()) -> Mistake:
-    """Return the mistake of writing `value`, with what is allowed and the one of `words` that it is like."""
+    """Return a Mistake that says what is allowed in place of `value`, and suggests a similar word."""
     if value is None or value == "":
         return Mistake(f"has no value; allowed: {allowed}")
     if GPU_FORMS in allowed and re.fullmatch(r"gpu-[0-9a-f]{0,7}", str(value).lower()):
-        # Or GPU-2, meant as an index, would quietly name whichever GPU has a UUID that starts with 2.
+        # If short UUIDs were allowed, GPU-2, meant as an index, would name a GPU whose UUID starts with 2.
         return Mistake(
             f"{quoted(value)} is too short: a UUID needs its first 8 hex digits; an index is 2 or GPU2"
         )
@@ -249,7 +250,7 @@ def glob(value: object) -> str:
 
 @_reader(SCALAR)
 def hostname(value: object) -> str:
-    """Read a glob, but no Slurm host list: as a glob, `gpu[01-16]` is gpu0, gpu1 and gpu6."""
+    """Read a glob for a node's name. Refuse a Slurm host list, which as a glob would match other nodes."""
     name = glob.read(value)
     if re.search(r"\[([0-9]{2,}-[0-9]+\]|[0-9]-[0-9]{2,}\]|[^\]]*$)", name):
         raise Mistake(

@@ -1,4 +1,4 @@
-"""The parts that messages about a policy or a host share."""
+"""Helpers that word the messages about a policy or a host."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,10 @@ MAX_QUOTED = 60  # characters
 
 
 class Mistake(ValueError):
-    """What is wrong with a value or, with `at`, with something inside it. The loader adds file and line."""
+    """Says what is wrong with a value. `at` leads to the part of it that is wrong.
+
+    The loader adds the file and the line.
+    """
 
     def __init__(self, problem: str, *at: str | int) -> None:
         super().__init__(problem)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from vsysfs.host.inventory import Gpu, Node, Partition
 from vsysfs.host.nodes import live_nodes
 
-#: `may_open`, or the same for another process.
+#: The type of `may_open`, and of functions that give its answer for another process.
 MayOpen = Callable[[Node | None], bool | None]
 
 
@@ -41,7 +41,7 @@ def may_use(gpu: Gpu, opens: MayOpen = may_open) -> bool | None:
 
 
 def usable_gpus(gpus: Sequence[Gpu], opens: MayOpen = may_open) -> list[Gpu]:
-    """Those that this process may use. With no node at all, as on a replayed host, that is all of them."""
+    """Return the GPUs that this process may use, or all if /dev has none of them, as on a replayed host."""
     answers = [may_use(gpu, opens) for gpu in gpus]
     if all(answer is None for answer in answers):
         return list(gpus)
@@ -49,5 +49,5 @@ def usable_gpus(gpus: Sequence[Gpu], opens: MayOpen = may_open) -> list[Gpu]:
 
 
 def usable_partitions(gpu: Gpu, opens: MayOpen = may_open) -> list[Partition]:
-    """Those of a usable GPU's partitions that this process may use. With no node to go by, all of them."""
+    """Return the partitions of a GPU that this process may open, or all if it may open none."""
     return [part for part in gpu.partitions if opens(part.nodes[0])] or list(gpu.partitions)

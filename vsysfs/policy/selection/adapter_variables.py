@@ -16,7 +16,7 @@ from vsysfs.policy.selection.psm3 import PROVIDER_VARIABLES
 #: from a batch script that may have run on another node, so they are not the user's choice.
 SET_BY_PROLOG = "VSYSFS_PROLOG"
 _ENROOT = "MELLANOX_VISIBLE_DEVICES"
-#: NCCL reads no more entries than this either. A job's author writes the list, so it bounds our work.
+#: A job's author writes the list, so we read only this many entries of it. NCCL reads no more either.
 _MAX_ENTRIES = 32
 
 
@@ -64,7 +64,7 @@ def _unmet(env: Mapping[str, str], ports: Sequence[Port], kept: Collection[PortI
 def needed_ports(
     env: Mapping[str, str], candidates: Sequence[Port], nearest: Collection[PortId]
 ) -> dict[PortId, str]:
-    """Return the candidates to keep beside the nearest, so that each variable selects some, with reasons."""
+    """Return the ports to add to the nearest so that each variable selects some, each with its reason."""
     unmet = _unmet(env, candidates, nearest)
     return {port.id: f"named in the job's {name}" for name, ports in unmet.items() for port in ports}
 

@@ -1,4 +1,4 @@
-"""The one cause for which a view lacks each device: the first step of the choice that dropped it."""
+"""Says why a view lacks each device. The cause is the first step of the choice that dropped it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from vsysfs.policy.selection.selectors import Selector
 NOT_GRANTED = "it was not granted to this container"
 _GROUPS: tuple[Group, ...] = get_args(Group)
 
-#: Selectors that choose side by side, and all that they chose. It is what the next step chooses from.
+#: One step of a choice: its selectors, and all that they chose. The next step chooses among those devices.
 Step = tuple[Sequence[Selector], Devices]
 
 
@@ -34,7 +34,10 @@ def lost_by_container(granted: Devices, steps: Sequence[Step], *, privileged: bo
 
 
 def left_out_of_view(whole: Devices, steps: Sequence[Step]) -> dict[str, str]:
-    """Return `Assignment.left_out` for a view that chooses among a host's devices, which may be thousands."""
+    """Return `Assignment.left_out` for a view that chooses among all of a host's devices.
+
+    Those may be thousands, so each group's most common cause is stored once, under the group's name.
+    """
     found: dict[str, str] = {}
     for group in _GROUPS:
         causes = _causes(group, whole, steps)
@@ -97,7 +100,10 @@ def _dropped_by(selector: Selector, group: Group, dropped: set[str], *, has_gpus
 
 
 def _parts(whole: Filter) -> list[Filter]:
-    """Split a filter into one for each key that drops ports by itself, as `nearest` and `include` do not."""
+    """Split a filter into filters of one key each, to find which key dropped a device.
+
+    `nearest` and `include` are left out, because they do not test a device by itself.
+    """
     kind = type(whole)
     names = [name for name, field in kind.model_fields.items() if getattr(whole, name) != field.default]
     keys = [

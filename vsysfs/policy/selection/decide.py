@@ -1,4 +1,4 @@
-"""What a view, a container or a whole node gets."""
+"""Applies a policy: decides which devices a view, a container or a whole node gets."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ _BLIND_AGENT = "its view has no device; if it must find them, put a view with `s
 
 @dataclass(frozen=True)
 class Skipped:
-    """The container is left as it would be without vsysfs."""
+    """The decision to leave a container as it would be without vsysfs."""
 
     reason: str
 
@@ -51,7 +51,7 @@ def assign_view(
     *,
     running: bool = False,
 ) -> Assignment:
-    """A view's choice among the host's devices, within `limit`. Raises BadInput.
+    """Return the devices that a view chooses among the host's, within `limit`. Raises BadInput.
 
     With `running`, it is for a command that this process is about to run, which keeps its IMEX channels.
     """
@@ -72,14 +72,14 @@ def assign_view(
 
 
 def assign_limit(policy: Policy, host: Host, inventory: Inventory, environ: Mapping[str, str]) -> Assignment:
-    """All that `limit` allows. Raises BadInput."""
+    """Return all the devices that `limit` allows. Raises BadInput."""
     limit = _limit(policy, host, inventory, environ)
     allowed, reasons = limit.select()
     return _assignment([limit], allowed & everything(inventory), reasons)
 
 
 def why_empty(policy: Policy, assignment: Assignment) -> str:
-    """For what `assign_view` gave: a warning if it holds no device, unless the view plainly says so."""
+    """Return a warning if `assign_view` gave no device and the view did not ask for that, or else ""."""
     view, a = _view_named(policy, assignment.view), assignment
     stated = [selector for selector in (view.gpus, view.rdma) if selector != "granted"]
     named_channels = a.imex_channels and view.imex_channels != "granted"
@@ -105,8 +105,8 @@ def changes_nothing(assignment: Assignment, inventory: Inventory) -> bool:
 def grant_for(
     policy: Policy, container: Container, host: Host, inventory: Inventory, environ: Mapping[str, str]
 ) -> Assignment | None:
-    """What to add to a container that is being made, if the first view that matches it has `grant`."""
-    container = _knowing_its_devices(container, _granted(container, host, inventory))
+    """Return the devices to add to a new container, if the first view that matches it has `grant`."""
+    container = _with_has_devices(container, _granted(container, host, inventory))
     view = None if container.pause else first_match(policy, container)
     return assign_view(policy, view.name, host, inventory, environ) if view and view.grant else None
 
@@ -114,13 +114,17 @@ def grant_for(
 def assign_container(
     policy: Policy, container: Container, host: Host, inventory: Inventory, environ: Mapping[str, str]
 ) -> Assignment | Skipped:
-    """Never more than its nodes grant. `environ` is the daemon's. Raises Failure if it may not start."""
+    """Return a container's devices, or why it is left alone. Raises Failure if it may not start.
+
+    It never gets more than its nodes grant, except for NVSwitches. `environ` is the daemon's own environment,
+    which the sources of `limit` read.
+    """
     if container.pause:
         return Skipped("a pause container")
     if container.own_kernel:
         return Skipped("it does not run on this kernel")
     whole, granted = everything(inventory), _granted(container, host, inventory)
-    container = _knowing_its_devices(container, granted)
+    container = _with_has_devices(container, granted)
     matched = first_match(policy, container)
     if matched and matched.skip:
         return Skipped(
@@ -140,7 +144,8 @@ def assign_container(
         if policy.unmatched == "refuse" and not manager:
             raise Forbidden(f"{policy.where('unmatched')}: no view matches, and `unmatched` is refuse")
 
-    # A driver that `limit` names may load late, and from a container. Those that need no device must start.
+    # The driver of a device that `limit` names may load late, and from a container. So a missing device is
+    # an error only for an unprivileged container that was granted a GPU or an adapter.
     has_all = container.privileged or bool(manager)
     strict = not has_all and bool(granted.gpus or granted.ports)
     limit = replace(_limit(policy, host, inventory, environ), strict=strict)
@@ -201,7 +206,7 @@ def _granted(container: Container, host: Host, inventory: Inventory) -> Devices:
     return granted | everything(inventory) if container.privileged else granted
 
 
-def _knowing_its_devices(container: Container, granted: Devices) -> Container:
+def _with_has_devices(container: Container, granted: Devices) -> Container:
     has_any = bool(granted.gpus or granted.ports or granted.nvswitches or granted.imex_channels)
     return replace(container, has_devices=container.has_devices or has_any)
 
@@ -234,7 +239,7 @@ def _view_named(policy: Policy, name: str | None) -> ViewRule:
 
 
 def _asked_for(policy: Policy, container: Container) -> list[ViewRule]:
-    """The views among `container.views` that it may have."""
+    """Return the views that a container asks for by name and may have. Log the other names."""
     by_name = {view.name: view for view in policy.views if not view.skip}
     found = []
     for name in dict.fromkeys(container.views):
@@ -249,7 +254,7 @@ def _asked_for(policy: Policy, container: Container) -> list[ViewRule]:
 
 
 def _left_to_others(granted: Devices, granting: Sequence[ViewRule]) -> Devices:
-    """What `granted` means beside views that grant: the kinds of device that none of them chooses.
+    """Return the granted devices of those kinds that no `grant` view chooses.
 
     A view that hands out adapters must not hide the GPU that NVIDIA's toolkit added.
     """
@@ -304,7 +309,7 @@ def _assignment(selectors: Sequence[Selector], devices: Devices, why: Mapping[st
 
 
 def _rules(selectors: Sequence[Selector], key: str, devices: Devices) -> str:
-    """All that has a say in which devices of one kind are left out."""
+    """Return, as text, every rule that decides which devices of one kind are left out."""
     text = "; ".join(selector.cite(key, rule_text(selector.rule, key)) for selector in selectors)
     first = selectors[0]
     if key in ("gpus", "rdma", "imex_channels"):

@@ -11,6 +11,8 @@ from vsysfs.policy.file.values import as_range
 
 @dataclass(frozen=True)
 class Devices:
+    """A set of devices, by their keys. `&` and `|` work on each field."""
+
     gpus: frozenset[str] = frozenset()
     nvswitches: frozenset[str] = frozenset()
     ports: frozenset[PortId] = frozenset()
@@ -27,6 +29,7 @@ class Devices:
 
 
 def mad_of(ports: Iterable[PortId]) -> frozenset[tuple[str, int, str]]:
+    """Return the `umad` and `issm` nodes of these ports, in the form of `Devices.mad`."""
     return frozenset((*port, kind) for port in ports if port[1] != BARE for kind in ("umad", "issm"))
 
 
@@ -35,7 +38,7 @@ def partitions_of(gpus: Iterable[Gpu]) -> frozenset[tuple[str, str]]:
 
 
 def of_split_gpus(partitions: frozenset[tuple[str, str]], inventory: Inventory) -> frozenset[tuple[str, str]]:
-    """Return `partitions` as an assignment has them: without those that make up a whole GPU."""
+    """Return the partitions of those GPUs that are held only in part. An assignment lists just these."""
     split = {gpu for gpu, _ in partitions_of(inventory.gpus) - partitions}
     return frozenset(partition for partition in partitions if partition[0] in split)
 
@@ -54,7 +57,7 @@ def everything(inventory: Inventory) -> Devices:
 
 
 def gpus_named(name: str, inventory: Inventory) -> list[Gpu]:
-    """The GPUs that a clean name (see `values.as_gpu_name`) stands for; a range may be there in part."""
+    """Return the GPUs that a name from `values.as_gpu_name` stands for. Some of a range may be absent."""
     if indexes := as_range(name):
         return [gpu for gpu in inventory.gpus if gpu.index in indexes]
     if name.startswith("GPU-"):  # as with CUDA, the start of a UUID will do if only one has it
@@ -64,9 +67,11 @@ def gpus_named(name: str, inventory: Inventory) -> list[Gpu]:
 
 
 def ports_named(name: str, ports: Iterable[Port]) -> list[Port]:
+    """Return the ports that a name or a glob stands for."""
     if not set(name) & set("*?["):
         return [port for port in ports if name in port.names]
-    # Without this, `*1` would take the first port of every adapter, and `*0` every function 0.
+    # Only a glob with a colon is compared with addresses and port numbers. Otherwise `*1` would take the
+    # first port of every adapter, and `*0` every function 0.
     colon = ":" in name
     return [
         p for p in ports if any(fnmatchcase(known, name) for known in p.names if colon or ":" not in known)

@@ -1,4 +1,4 @@
-"""`failover`: each port's partner on the same card."""
+"""Finds a port's partner on the same card, for `failover`."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def partners(port: Port, host: Host, inventory: Inventory) -> list[PortId]:
-    """A port's partners, by PCI position. Names will not do: they change from boot to boot."""
+    """Return a port's partners. They are found by PCI position, because names change from boot to boot."""
     adapter = port.adapter
     if len(adapter.ports) > 1:
         return _paired(port.id, [other.id for other in adapter.ports])
@@ -21,7 +21,7 @@ def partners(port: Port, host: Host, inventory: Inventory) -> list[PortId]:
 
 
 def _paired(item: T, items: Sequence[T]) -> list[T]:
-    """On a card with four ports, the first two are a pair, and so are the last two."""
+    """Return the other item of a pair, if there is one. The first two are a pair, and so are the next two."""
     other = items.index(item) ^ 1
     return list(items[other : other + 1])
 
@@ -43,7 +43,10 @@ def _partner_functions(function: Function, host: Host, inventory: Inventory) -> 
 
 
 def _across_one_function(vf: Function, host: Host, inventory: Inventory) -> list[Function]:
-    """A ConnectX-3 has two ports on one function, and numbers the VFs of the first before the second's."""
+    """Return the partner of a VF whose PF has two ports, as on a ConnectX-3.
+
+    Such a card numbers the VFs of its first port before those of its second.
+    """
     siblings = [other for other in _vfs(vf.physfn, inventory) if _port_count(other, inventory) < 2]
     wires = [_physical_port(other, host, inventory) for other in siblings]
     if all(wires):

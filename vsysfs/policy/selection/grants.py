@@ -1,4 +1,4 @@
-"""From device nodes to devices, and back."""
+"""Says which devices a container's nodes grant, and which nodes a container needs for its devices."""
 
 import os
 from collections.abc import Set
@@ -16,12 +16,15 @@ _MISC_MAJOR, _FIXED_MISC_MINORS = 10, range(128, 255)
 
 
 def granted_by(nodes: Set[int], host: Host, inventory: Inventory) -> Devices:
-    """The devices behind these device numbers."""
+    """Return the devices that a container is granted by having nodes with these device numbers.
+
+    Only the numbers count, so a node grants its device under any path.
+    """
     sliced = sliced_minors(nodes, host.proc)
     others = nodes - {node.rdev for node in inventory.nodes}
     reached = {path for rdev in others for path in _devices_behind(rdev, host.sys)}
     functions = set(map(address_above, reached))
-    unplaced = _gpus_of_strange_nodes(others, host.sys, inventory)
+    unplaced = _gpus_of_unplaced_nodes(others, host.sys, inventory)
 
     def held(node: Node | None) -> bool:
         return node is not None and node.rdev in nodes
@@ -38,7 +41,10 @@ def granted_by(nodes: Set[int], host: Host, inventory: Inventory) -> Devices:
         return any(map(held, device.nodes)) or has_slice or is_reached(device) or device.key in unplaced
 
     def granted_share(gpu: Gpu) -> Gpu:
-        """Only the node that computes grants a partition, if any such node of the GPU is there."""
+        """Return the GPU with only its granted partitions.
+
+        Compute nodes decide, if the container has any of this GPU's. Otherwise its other nodes do.
+        """
         computing = [part for part in gpu.partitions if held(part.nodes[0])]
         others = [part for part in gpu.partitions if any(map(held, part.nodes))]
         return gpu.made_of(computing or others or gpu.partitions)
@@ -63,7 +69,7 @@ def granted_by(nodes: Set[int], host: Host, inventory: Inventory) -> Devices:
     )
 
 
-def _gpus_of_strange_nodes(nodes: Set[int], sys: Tree, inventory: Inventory) -> set[str]:
+def _gpus_of_unplaced_nodes(nodes: Set[int], sys: Tree, inventory: Inventory) -> set[str]:
     """Return the accelerators to which any of these nodes may belong, for all that sysfs tells.
 
     `classify` can name a card of any driver. If no node lies below the card, one that lies below no card may
@@ -83,7 +89,7 @@ def _is_standard(rdev: int) -> bool:
 
 
 def _devices_behind(rdev: int, sys: Tree) -> list[str]:
-    """The folders of the devices that can be used through any node: a VFIO group, a PTP clock, a UIO device.
+    """Return the folders of the devices that a node reaches, such as a VFIO group's or a PTP clock's.
 
     VFIO hands a whole IOMMU group over, whether by the group's node or by one device's.
     """
@@ -101,7 +107,7 @@ def _devices_behind(rdev: int, sys: Tree) -> list[str]:
 
 def nodes_of(assignment: Assignment, inventory: Inventory) -> list[Node]:
     """The nodes that a runtime must add for a container to use the assignment."""
-    # Which node is which switch's is not known, so only all of them can be granted.
+    # Nothing tells which node belongs to which NVSwitch, so either all of them are granted or none.
     with_switches = assignment.nvswitch_nodes and all(
         s.key in assignment.nvswitches for s in inventory.nvswitches
     )

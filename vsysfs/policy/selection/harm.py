@@ -1,4 +1,4 @@
-"""Whether a view breaks its job, or only narrows it. An audit tells the two apart by this."""
+"""Tells whether a view breaks its job or only narrows it. An audit reports the two differently."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,9 +17,10 @@ def with_harm(
     *,
     is_step: bool = False,
 ) -> Assignment:
-    """Note what a job with these variables, which `had` these devices, would suffer in the view.
+    """Return the assignment with a note of how it would break a job that `had` these devices.
 
-    A policy that leaves a job no device of a kind may well mean to, so only the variables get a warning.
+    A policy may mean to leave a job no GPU or no adapter, so that is only noted as harm. A variable that no
+    longer selects an adapter also gets a warning.
     """
     conflict = conflict_with(env, inventory, had.ports, assignment.ports)
     harms = [conflict]

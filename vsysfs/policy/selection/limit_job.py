@@ -1,4 +1,4 @@
-"""The batch job that a `limit` with `from` stands for. The daemon knows it only by its own variables."""
+"""The batch job that a `limit` with `from` refers to. The daemon finds it in its own environment."""
 
 from collections.abc import Mapping
 

@@ -8,7 +8,10 @@ from vsysfs.policy.selection.devices import gpus_named, ports_named
 
 
 def path_of_device(name: str, inventory: Inventory) -> str:
-    """Take any name that a policy may use, a PCI address, or a node such as `uverbs3`. Raises BadInput."""
+    """Return the path in /sys or /dev of the one device with this name. Raises BadInput.
+
+    The name is any that a policy may use, a PCI address, or a node such as `uverbs3`.
+    """
     paths = {f"/dev/{node.path}" for node in inventory.nodes if node.path == f"infiniband/{name}"}
     for port in ports_named(name, inventory.ports):
         adapter = port.adapter

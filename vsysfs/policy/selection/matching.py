@@ -1,4 +1,4 @@
-"""Which view a container falls under."""
+"""Finds the view that matches a container, and the views that earlier ones keep from ever matching."""
 
 import os
 import re
@@ -47,7 +47,11 @@ def _lower(globs: Sequence[str]) -> list[str]:
 
 
 def shadowed_by(view: ViewRule, earlier: Sequence[ViewRule]) -> dict[bool, tuple[str, ...]]:
-    """Return the earlier views that surely take all of a view's privileged (True) and other containers."""
+    """Return the names of the earlier views that take all the containers that a view matches.
+
+    The key True is for its privileged containers, and False for the others. The names are empty if some
+    container may still reach the view.
+    """
     if view.match is None:
         return {}
     found = {}
@@ -55,7 +59,12 @@ def shadowed_by(view: ViewRule, earlier: Sequence[ViewRule]) -> dict[bool, tuple
         rivals = [other for other in earlier if privileged in _privileges(other)]
         takers = [
             next(
-                (other.name for other in rivals if other.match and _covers(other.match, view.match, glob)), ""
+                (
+                    other.name
+                    for other in rivals
+                    if other.match and _matches_all_of(other.match, view.match, glob)
+                ),
+                "",
             )
             for glob in view.match.namespace or [None]
         ]
@@ -72,8 +81,8 @@ def _privileges(view: ViewRule) -> tuple[bool, ...]:
     return (False, True) if view.skip and view.match.privileged is None else (bool(view.match.privileged),)
 
 
-def _covers(wide: Match, narrow: Match, namespace: str | None) -> bool:
-    """Whether `wide` holds wherever `narrow` does with this one of its namespaces."""
+def _matches_all_of(wide: Match, narrow: Match, namespace: str | None) -> bool:
+    """Whether `wide` matches every container that `narrow` matches in this one of its namespaces."""
     if wide.has_devices not in (None, narrow.has_devices):
         return False
     if wide.hostname and not all(
@@ -92,7 +101,7 @@ def _covers(wide: Match, narrow: Match, namespace: str | None) -> bool:
 
 
 def _within(glob: str, globs: Sequence[str]) -> bool:
-    """Whether all that fits `glob` fits one of `globs`. In doubt, no."""
+    """Whether every text that fits `glob` also fits one of `globs`. If that is unclear, the answer is no."""
     if not set(glob) & set("*?["):
         return _fits(glob, globs)
     # Only a star can stand for another glob's wildcards.

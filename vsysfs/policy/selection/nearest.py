@@ -1,4 +1,4 @@
-"""`nearest`: deals the ports that serve each GPU best. `rails` says which those are."""
+"""Chooses the ports for `nearest`. `rails.py` ranks them for each GPU, and this module shares them out."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -19,11 +19,13 @@ class Choice(NamedTuple):
 
 
 class _Offer(NamedTuple):
+    """A port that a GPU could take."""
+
     gpu: Gpu
     port: Port
     poor: bool  # the GPU would rather share a better port
     rank: Rank
-    turn: int
+    turn: int  # the port's place in the order of `_turns`, which breaks a tie
 
 
 def nearest(
@@ -40,7 +42,7 @@ def nearest(
     The view has the `included` ports in any case, so none of them takes the place of a rail.
     """
     doubts = [inventory.vpd_doubt] if inventory.vpd_doubt and ports else []
-    ports = _real_choices(ports, sys)
+    ports = _candidates(ports, sys)
     if not ports:
         return Choice({}, doubts)
     rails = Rails(ports, sys, inventory, topology)
@@ -88,10 +90,12 @@ def is_for_jobs(port: Port) -> bool:
     return port.use is Use.DATA or (port.use is Use.NO_UVERBS and not port.adapter.path)
 
 
-def _real_choices(ports: Sequence[Port], sys: Tree) -> list[Port]:
-    """Leave out what carries no data, and what is as near as a better choice and adds no bandwidth to it.
+def _candidates(ports: Sequence[Port], sys: Tree) -> list[Port]:
+    """Return the ports that `nearest` chooses among.
 
-    A function whose driver has made no adapter yet is the last resort.
+    It leaves out ports that carry no data, and a VF whose PF is on offer, since that adds no bandwidth. In
+    switchdev mode it leaves out the PF instead, if a VF can serve. A function whose driver has made no
+    adapter yet counts only if there is nothing else.
     """
     working = [port for port in ports if port.use is Use.DATA] or list(filter(is_for_jobs, ports))
     for switch in {port.adapter.key: port.adapter for port in working if port.adapter.switchdev}.values():
@@ -115,7 +119,7 @@ def _is_routable(port: Port, sys: Tree) -> bool:
 
 
 def _rails_among(included: Collection[PortId], rails: Rails, others: Sequence[Port]) -> Iterator[Port]:
-    """Yield the included ports that are also rails: each is some GPU's best, and like other ports."""
+    """Yield the included ports that are also rails: a GPU's best ports, of the same family as `others`."""
     for gpu in rails.gpus:
         best = rails.preference(gpu).best
         if all(port.id in included for port in best) and rails.family(best[0]) in map(rails.family, others):
@@ -123,7 +127,7 @@ def _rails_among(included: Collection[PortId], rails: Rails, others: Sequence[Po
 
 
 def _offers(gpu: Gpu, preferences: Mapping[str, Preference], rails: Rails) -> list[_Offer]:
-    """Return the ports of the GPU's fabric. `preferences` has those of all the host's GPUs, by key."""
+    """Return an offer for each port on the GPU's fabric. `preferences` has all the host's GPUs, by key."""
     preference = preferences[gpu.key]
     first, turns = preference.best[0], _turns(gpu, preferences)
     fabric, offers = rails.family(first).fabric, []
@@ -139,7 +143,8 @@ def _offers(gpu: Gpu, preferences: Mapping[str, Preference], rails: Rails) -> li
 def _turns(gpu: Gpu, preferences: Mapping[str, Preference]) -> dict[PortId, int]:
     """Return the order in which a GPU takes its best ports.
 
-    The host's GPUs that have the same best ports each start at another, so jobs need not know of each other.
+    GPUs that have the same best ports each start at a different one. So two jobs get different ports
+    without knowing of each other.
     """
     ids = [port.id for port in preferences[gpu.key].best]
     peers = [key for key, other in preferences.items() if [port.id for port in other.best] == ids]

@@ -1,4 +1,4 @@
-"""Which GPUs a library or a batch system counts. An index in a policy counts them all, and theirs do not."""
+"""Which GPUs a library or a batch system numbers. A policy's index counts every GPU, but theirs may not."""
 
 from collections.abc import Sequence
 from math import inf
@@ -37,7 +37,7 @@ def counted_gpus(inventory: Inventory, vendor: int | None = None) -> list[Gpu]:
 
 
 def counted_partitions(gpus: Sequence[Gpu], opens: MayOpen = may_open) -> list[tuple[Gpu, Partition | None]]:
-    """What a library in this process numbers, of GPUs that it may use. ROCm counts each partition."""
+    """Return what a library in this process numbers on these GPUs. ROCm numbers each partition."""
     parts = [(gpu, part) for gpu in gpus for part in usable_partitions(gpu, opens) if part.rank is not None]
     parts.sort(key=lambda pair: pair[1].rank or 0)
     return [*parts] or [(gpu, None) for gpu in gpus]

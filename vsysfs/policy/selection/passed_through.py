@@ -31,7 +31,7 @@ def passed_through(selector: Selector, chosen: Devices) -> tuple[Devices, dict[s
 
 
 def _gaudis(inventory: Inventory, chosen: Devices) -> frozenset[str]:
-    """Return the Gaudis, but for those whose own adapter the view leaves out: they cannot start."""
+    """Return the Gaudis to keep. One whose own adapter the view lacks cannot start, and is left out."""
     with_adapter = {port.adapter.address for port in inventory.ports}
     served = {port.adapter.address for port in inventory.ports if port.id in chosen.ports}
     return frozenset(

@@ -1,4 +1,8 @@
-"""Whether a view keeps hidden GPUs as stubs."""
+"""Decides whether a view keeps hidden GPUs as stubs.
+
+A stub has a GPU's identity files, but no device node, and `lspci` does not list it. Without it, NCCL would
+plan rings over NVLinks that do not exist.
+"""
 
 from collections.abc import Collection, Sequence
 

@@ -1,4 +1,4 @@
-"""When `nearest` warns: where the wiring leaves it open whether the ports that it took are rails."""
+"""The warnings of `nearest`, for when the host's wiring does not show which ports are the rails."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -11,7 +11,7 @@ _GUESSES = "so `nearest` must guess; say which are with `link_layer`, `pci_id` o
 
 
 def doubts_about(taken: Sequence[Port], preferences: Mapping[str, Preference], rails: Rails) -> Iterator[str]:
-    """Yield the warnings about a choice. `preferences` has those of the view's GPUs."""
+    """Yield the warnings about the ports that were `taken`. `preferences` has the view's GPUs, by key."""
     firsts = [each.best[0] for each in preferences.values()]
     strangers = [port.label for port in taken if rails.is_stranger(port)]
     fastest = max(rails.ports, key=rails.bandwidth)
@@ -27,7 +27,7 @@ def doubts_about(taken: Sequence[Port], preferences: Mapping[str, Preference], r
         yield f"unlike the cards beside most GPUs, {listed(strangers)} may not be rails, {_GUESSES}"
     elif len({rails.family(port)[:-1] for port in firsts}) > 1:
         yield f"{listed([port.label for port in taken])} differ, and may not all be rails, {_GUESSES}"
-    elif odd := [port.label for port in taken if _is_faster_than_its_like(port, rails)]:
+    elif odd := [port.label for port in taken if _is_faster_than_its_family(port, rails)]:
         yield f"faster than most cards of their model, {listed(odd)} may not be rails, {_GUESSES}"
     elif others := _passed_over_rails(taken, preferences, rails):
         labels = [port.label for port in taken]
@@ -44,8 +44,8 @@ def doubts_about(taken: Sequence[Port], preferences: Mapping[str, Preference], r
         )
 
 
-def _is_faster_than_its_like(port: Port, rails: Rails) -> bool:
-    """Whether most ports of its family are slower. A node's rails all have one rate."""
+def _is_faster_than_its_family(port: Port, rails: Rails) -> bool:
+    """Whether a port is faster than most of its family. That is odd, as a node's rails have one rate."""
     rates = [p.gbps for p in rails.ports if p.active and p.gbps and rails.family(p) == rails.family(port)]
     return bool(port.active) and 2 * sum(rate < (port.gbps or 0) for rate in rates) >= len(rates) > 2
 

@@ -1,4 +1,8 @@
-"""Which ports serve a GPU best: by their bandwidth, their distance, and the fabric that they are part of."""
+"""Ranks ports for a GPU, by their state, distance and bandwidth, and by the fabric that they are on.
+
+A rail is a port that carries the GPUs' traffic between nodes. A front-end or storage card does not. A port is
+near a GPU if both are below the same PCIe switches (PIX or PXB), where GPUDirect RDMA works.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,23 +21,23 @@ FAR_FASTER = 4
 
 
 class Family(NamedTuple):
-    """Ports that are alike. sysfs does not say where a cable leads, but a node's rails are all alike."""
+    """What similar ports have in common. sysfs does not say where a cable leads, but rails are all alike."""
 
     fabric: str  # the link layer
     model: tuple[int, int] | None  # the vendor and device of the physical function
-    functions: int  # of the card. A front-end card of the rails' own model mostly has two ports
+    functions: int  # how many the card has. A front-end card of the rails' own model mostly has two
     beside_gpu: bool
 
 
 class Standing(NamedTuple):
-    """How much a family looks like the host's rails, as against its front-end or storage cards."""
+    """How much a family looks like the host's rails. The higher one is the more likely to be them."""
 
-    gpus: int  # that have one of its ports near
+    gpus: int  # how many GPUs have one of its ports near
     cards: int
 
 
 class Rank(NamedTuple):
-    """Sorts the best port for a GPU first."""
+    """How well a port serves a GPU. The best port sorts first."""
 
     down: bool
     far: bool
@@ -43,10 +47,10 @@ class Rank(NamedTuple):
 
 @dataclass(frozen=True)
 class Preference:
-    """What one GPU would have."""
+    """The best ports for one GPU, and those that came close."""
 
     best: Sequence[Port]  # all that tie, which are of one fabric
-    separation: Separation  # from them
+    separation: Separation  # between the GPU and those ports
     #: Families that lost although they rank as well, or better. They serve only if no other port is left.
     passed_over: frozenset[Family]
     #: The ports that are about as good, if the host's wiring leaves it open which of them are the rails.
@@ -56,7 +60,8 @@ class Preference:
 class Rails:
     """Weighs the ports that are on offer.
 
-    From the rest of the host it takes only the wiring, so jobs that are offered the same ports agree.
+    Of the host's other ports it uses only the wiring, so two jobs that are offered the same ports rank
+    them alike.
     """
 
     def __init__(
@@ -108,9 +113,10 @@ class Rails:
         return self._standings[self.family(port)]
 
     def preference(self, gpu: Gpu) -> Preference:
+        """Return a GPU's best ports. If several families tie, the one that looks most like rails wins."""
         tied = self._tied(gpu, self.ports)
         passed_over: set[Family] = set()
-        if lenders := self._lenders(gpu, tied[0]) or self._as_good_rails(gpu, tied[0]):
+        if lenders := self._rails_to_borrow(gpu, tied[0]) or self._as_good_rails(gpu, tied[0]):
             passed_over = set(map(self.family, self.ports)) - set(map(self.family, lenders))
             tied = self._tied(gpu, lenders)
         families = set(map(self.family, tied))
@@ -127,7 +133,8 @@ class Rails:
         fabric = min((family.fabric for family in leaders), key=lambda name: (name == "Ethernet", name))
         winners = {family for family in leaders if family.fabric == fabric}
         best = [port for port in tied if self.family(port) in winners]
-        # More cards tell only if there is one for each GPU, and the other family is the likelier front end.
+        # Having more cards settles it only if there is one for each GPU, and the losing family is the more
+        # likely front end.
         by_cards = top.cards >= len(self.gpus) > second.cards and (
             fabric != "Ethernet" or all(family.fabric == fabric for family in families)
         )
@@ -147,7 +154,7 @@ class Rails:
         return [port for port in self.ports if port.active and [self.family(port)] == leaders]
 
     def faster_but_farther(self, gpu: Gpu, near: Port) -> list[Port]:
-        """Return the ports for which NCCL would give up GPUDirect RDMA through the GPU's port `near`.
+        """Return the farther ports that are so fast that NCCL would prefer them to the GPU's port `near`.
 
         What looks like a front-end or storage card counts only if it is far faster, and so does a port
         across the link between CPUs, which NCCL takes to be slow.
@@ -167,7 +174,7 @@ class Rails:
         return [port for port in tied if self.family(port).fabric == "InfiniBand"] or tied
 
     def _may_be_front_end(self, port: Port, rail: Port) -> bool:
-        """Whether a port is unlike the host's rails, of another fabric than `rail`, or of fewer cards."""
+        """Whether a port is unlike the host's rails, or has another fabric or fewer cards than `rail`."""
         its, rails = self.family(port), self.family(rail)
         fewer = self._standings[its].cards < self._standings[rails].cards
         return self.is_stranger(port) or its.fabric != rails.fabric or fewer
@@ -181,7 +188,7 @@ class Rails:
         return [port for port in good if far or not self.rank(gpu, port).far]
 
     def _alike_and_near(self, gpu: Gpu, best: Port) -> list[Port]:
-        """If `best` is near the GPU, return its like there, also those that are down. Any may be the rail."""
+        """Return the ports near the GPU that are like `best`, even if down. Any of them may be its rail."""
         as_fast = (p for p in self.ports if not p.active or self.bandwidth(p) == self.bandwidth(best))
         near = (port for port in as_fast if not self.rank(gpu, port).far)
         return [] if self.rank(gpu, best).far else [p for p in near if self.family(p) == self.family(best)]
@@ -211,8 +218,8 @@ class Rails:
         best = min(ranks)
         return [port for port, rank in zip(ports, ranks, strict=True) if rank == best]
 
-    def _lenders(self, gpu: Gpu, best: Port) -> list[Port]:
-        """If the GPU's own rail is down, return the other rails. By rank alone it would get `best`."""
+    def _rails_to_borrow(self, gpu: Gpu, best: Port) -> list[Port]:
+        """Return the other rails if the GPU's own is down. Rank alone would give it `best`, maybe no rail."""
         reach = max(NEAR, self.separation(gpu, best).distance)
         lost: dict[Family, bool] = {}  # whether the port that is down is near
         for port in self.ports:
@@ -224,11 +231,11 @@ class Rails:
             if family == self.family(best) and reach <= NEAR:
                 # A card of the rails' model that is slower than they are is the front end.
                 lenders += [port for port in others if self.bandwidth(port) > self.bandwidth(best)]
-            elif others and ((near and reach > NEAR) or self._outdo(others, best)):
+            elif others and ((near and reach > NEAR) or self._would_beat(others, best)):
                 lenders += others
         return lenders
 
-    def _outdo(self, others: Sequence[Port], best: Port) -> bool:
+    def _would_beat(self, others: Sequence[Port], best: Port) -> bool:
         """Whether a port like `others`, were it up, would be the GPU's rail instead of `best`."""
         if self.family(others[0]) == self.family(best):
             return False

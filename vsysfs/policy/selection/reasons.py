@@ -1,4 +1,4 @@
-"""A rule's keys as text, which messages cite as the reason why a view lacks a device."""
+"""Writes a rule's keys as text, which messages cite as the reason why a view lacks a device."""
 
 from vsysfs.policy.file.model import Filter, Selection
 from vsysfs.policy.file.values import ALL_NEAREST

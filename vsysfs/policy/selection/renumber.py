@@ -1,4 +1,4 @@
-"""Keeps a job's GPU numbers true inside its view."""
+"""Rewrites variables such as CUDA_VISIBLE_DEVICES, so that they name the same GPUs inside a view."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _VENDORS = {_CUDA: NVIDIA, _ROCM: AMD, **dict.fromkeys(_AFTER_ROCM, AMD), _LEVEL
 
 @dataclass(frozen=True)
 class Renumbering:
-    variables: dict[str, str]  # those to replace
+    variables: dict[str, str]  # the variables that must change, with their new values
     warning: str  # empty if the command gets every GPU that they name
 
 
@@ -35,7 +35,7 @@ class _Unit(NamedTuple):
 def renumbered(
     environ: Mapping[str, str], inventory: Inventory, assignment: Assignment, opens: MayOpen = may_open
 ) -> Renumbering:
-    """For a command that is about to enter the view. Call it from outside.
+    """Return the new GPU variables of a command that is about to enter a view. Call it outside the view.
 
     CUDA and ROCm count only their own GPUs whose nodes they can open. So where Flux says "2,3", a view of
     just those two needs "0,1"; under Slurm's device cgroup the numbers already start at 0.

@@ -30,20 +30,22 @@ class NoneOnHost(BadInput):
 
 @dataclass(frozen=True)
 class Selector:
+    """Applies one rule, which is a view or `limit`, to the devices that are on offer."""
+
     policy: Policy
     rule: Selection
     place: Place  # of the rule in the policy; () if the policy has none for this
     host: Host
     inventory: Inventory
     job: sources.Job
-    offered: Devices  # nothing else is chosen
+    offered: Devices  # the rule chooses only among these
     granted: Devices  # what `granted` stands for
-    strict: bool = True  # a name that the host lacks is an error
-    #: Filled by `select`: where it had to guess, or could not tell whose a device is. Shared with its copies.
+    strict: bool = True  # whether a name that the host lacks is an error
+    #: The warnings that `select` adds where it must guess. Copies of a selector share this dictionary.
     doubts: dict[str, str] = field(default_factory=dict)
 
     def select(self) -> tuple[Devices, dict[str, str]]:
-        """The devices, and the reasons for them as `Assignment.reasons` has them."""
+        """Return the chosen devices, and the reason for each in the form of `Assignment.reasons`."""
         gpus = self._gpus()
         chosen = [gpu for gpu in self.inventory.gpus if gpu.key in gpus]
         ports = self._rdma(chosen) | self._built_in_ports(chosen)
@@ -67,10 +69,11 @@ class Selector:
             why = (
                 "sysfs does not tell which node is which chip's, so `grant` gives nodes only for all of them"
             )
-            self._keeps("gpus", "the other chips in sight", why)
+            self._warn_that_it_keeps("gpus", "the other chips in sight", why)
         return devices & self.offered, reasons
 
     def cite(self, key: str, why: str) -> str:
+        """Return a reason with its key in front, and with the policy's file and line if it has them."""
         if not self.place:
             return f"{key}: {why}"
         return f"{self.policy.where(*self.place, key)}: {key}: {why}"
@@ -97,12 +100,15 @@ class Selector:
         return dict.fromkeys(sorted(found & self.offered.gpus), why)
 
     def _jobs_share(self, gpu: Gpu) -> Gpu:
-        """With a source, a job has those partitions of its GPUs that it may open."""
+        """Return the GPU with only the partitions that the job may open, if a source chose it."""
         from_source = isinstance(self.rule.gpus, GpuFilter) and self.rule.gpus.source
         return gpu.made_of(usable_partitions(gpu)) if from_source and not self.job.contained else gpu
 
     def _built_in_ports(self, gpus: Sequence[Gpu]) -> dict[PortId, str]:
-        """A Gaudi does not start without its own adapter. So only `none` and `exclude` take that from it."""
+        """Return the ports that are part of these GPUs, as a Gaudi's are.
+
+        A Gaudi does not start without its own adapter, so only `none` and `exclude` take that from it.
+        """
         rule, names = self.rule.rdma, {gpu.address: f"part of GPU{gpu.index}" for gpu in gpus}
         own = [port for port in self.inventory.ports if port.adapter.built_in and rule != "none"]
         exclude = rule.exclude if isinstance(rule, RdmaFilter) else ()
@@ -139,7 +145,7 @@ class Selector:
             ports = [port for port in ports if answer.devices is None or port.id in answer.devices]
             why = self._why_given("rdma", "RDMA port", answer) or why
         if rule.nearest is not None:
-            # A spare port's VFs are just as spare, unless they are all that there is.
+            # `nearest` passes over the VFs of an excluded port too, unless no other port is left.
             usable = [port for port in ports if port.wire not in excluded] if gpus else []
             return self._nearest(gpus, usable or ports, rule.nearest, included)
         return {port.id: why for port in ports}
@@ -160,7 +166,7 @@ class Selector:
                 return {port.id: why for port in ports if is_for_jobs(port)}
             return {port.id: "granted, and no GPU to be near" for port in ports if self._holds(port)}
         if self.job.running and binds_gpus_to_ranks(self.job.env) and from_source:
-            self._keeps("rdma", "every RDMA port that the job may use", sources.RANKS_DIFFER)
+            self._warn_that_it_keeps("rdma", "every RDMA port that the job may use", sources.RANKS_DIFFER)
             return {
                 port.id: "kept, so that all ranks have the same ports" for port in ports if is_for_jobs(port)
             }
@@ -169,7 +175,7 @@ class Selector:
         moved = {
             p.id: "moved into a network namespace" for p in ports if p.adapter.elsewhere and self._holds(p)
         }
-        # DPDK's function, or a PTP clock's adapter, is no rival to the ports that carry the GPUs' data.
+        # An adapter that was granted for DPDK or for its PTP clock is kept, and is not ranked with the rest.
         other_use = {p.id: "granted without a uverbs node" for p in ports if self._granted_without_verbs(p)}
         usable = [p for p in ports if (not p.adapter.elsewhere or p.id in moved) and p.id not in other_use]
         reasons = moved | other_use
@@ -202,7 +208,7 @@ class Selector:
         if (rule.link_layer, rule.state, rule.pkey, rule.min_rate) == (None, None, None, None):
             return True
         if adapter.elsewhere or (port.number == BARE and self._granted_without_verbs(port)):
-            # The host's sysfs no longer tells these.
+            # The host's sysfs no longer shows this port's attributes, so it passes if it was granted.
             return self._holds(port)
         return (
             port.number != BARE
@@ -234,7 +240,7 @@ class Selector:
         if isinstance(rule, tuple):
             for address in rule:
                 if address not in found:
-                    self._lacks("nvswitches", "NVSwitch", address, found)
+                    self._refuse_missing("nvswitches", "NVSwitch", address, found)
             found, why = list(rule), "named in the list"
         elif rule == "auto":
             why = f"auto, with {gpus} GPUs" if gpus > 1 else "auto, and granted a switch"
@@ -251,7 +257,7 @@ class Selector:
             )
         named, known = frozenset[int]().union(*set(rule)), possible_channels(self.inventory)
         if missing := named - known:
-            self._lacks(
+            self._refuse_missing(
                 "imex_channels",
                 "IMEX channel",
                 str(min(missing)),
@@ -261,23 +267,29 @@ class Selector:
 
     def _why_given(self, key: str, kind: str, answer: sources.Answer[Any]) -> str:
         if answer.doubt:
-            self._keeps(key, f"every {kind} that the job may use, not those of {answer.origin}", answer.doubt)
+            self._warn_that_it_keeps(
+                key, f"every {kind} that the job may use, not those of {answer.origin}", answer.doubt
+            )
             return f"kept, because {answer.doubt}"
         return "" if answer.devices is None else f"given by {answer.origin}"
 
-    def _keeps(self, key: str, what: str, why: str) -> None:
+    def _warn_that_it_keeps(self, key: str, what: str, why: str) -> None:
         self.doubts.setdefault(why, self.cite(key, f"keeps {what}: {why}"))
 
     def _named_gpus(self, names: Sequence[str]) -> set[str]:
         if self.job.in_view and (indexes := list(filter(None, map(as_range, names)))):
             if len(set().union(*indexes)) + len(names) - len(indexes) != len(self.inventory.gpus):
-                self._keeps("gpus", "the outer view's GPUs", "the host's indexes cannot be counted in a view")
+                self._warn_that_it_keeps(
+                    "gpus", "the outer view's GPUs", "the host's indexes cannot be counted in a view"
+                )
             return {gpu.key for gpu in self.inventory.gpus}
         found = set()
         for name in names:
             gpus = gpus_named(name, self.inventory)
             if len(gpus) < len(as_range(name) or [name]):
-                self._lacks("gpus", "GPU", name, [_gpu_label(gpu, name) for gpu in self.inventory.gpus])
+                self._refuse_missing(
+                    "gpus", "GPU", name, [_gpu_label(gpu, name) for gpu in self.inventory.gpus]
+                )
             found |= {gpu.key for gpu in gpus}
         return found
 
@@ -287,11 +299,11 @@ class Selector:
             if not (ports := ports_named(name, self.inventory.ports)):
                 known = [_port_label(port, name) for port in self.inventory.ports]
                 hint = near_match(name, (other for port in self.inventory.ports for other in port.names))
-                self._lacks("rdma", "RDMA port", name, known, hint)
+                self._refuse_missing("rdma", "RDMA port", name, known, hint)
             found |= {port.id for port in ports}
         return found
 
-    def _lacks(self, key: str, kind: str, name: str, known: list[str], hint: str = "") -> None:
+    def _refuse_missing(self, key: str, kind: str, name: str, known: list[str], hint: str = "") -> None:
         if self.strict:
             error = BadInput if known else NoneOnHost
             problem = f"this host has no {kind} {quoted(name)}; it has {listed(known)}{hint}"
@@ -299,7 +311,7 @@ class Selector:
 
 
 def _within(numa: int | None, nodes: Sequence[range] | None) -> bool:
-    """A machine with one NUMA node reports none for its devices."""
+    """Whether a NUMA node is among `nodes`. A machine with one node reports None, which counts as 0."""
     return nodes is None or any((numa or 0) in numbers for numbers in nodes)
 
 
@@ -308,7 +320,7 @@ def _has_id(function: Function | None, ids: Sequence[tuple[int, int]] | None) ->
 
 
 def _gpu_label(gpu: Gpu, asked: str) -> str:
-    """Shows the kind of name that was asked for."""
+    """Return a GPU's names for an error message, with its UUID if the user `asked` by UUID."""
     other = gpu.uuid if asked.startswith("GPU-") else None if gpu.minor is None else f"nvidia{gpu.minor}"
     return f"{gpu.index} ({other}, {gpu.address})" if other else f"{gpu.index} ({gpu.address})"
 

@@ -11,7 +11,7 @@ _WHOLE_JOB = re.compile(rb"slurmstepd: \[[^]]*\.(batch|interactive|extern)\]")
 
 
 def current_variable(env: Mapping[str, str], resource: str, *, ours: bool) -> str:
-    """SLURM_STEP_<resource> or SLURM_JOB_<resource>, whichever is about this task.
+    """Return SLURM_STEP_<resource> or SLURM_JOB_<resource>, whichever describes this task.
 
     Slurm sets one, and the task inherits the other from whoever submitted it. So a batch script that was
     submitted from a step has that step's GPUs in SLURM_STEP_GPUS. `ours` says that `env` is this process's.

@@ -1,4 +1,4 @@
-"""A Slurm step as a container: the nodes that count as granted, and the variables of each of its tasks."""
+"""Lets a policy treat a Slurm step as a container: says what it was granted, and sets its variables."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ VALUE_BYTES = 4096
 
 @dataclass(eq=False)
 class Report:
-    """What a task, or a whole step, has before it enters the view."""
+    """What Slurm's plugin reports of a task, or of a whole step, before that enters the view."""
 
     env: dict[str, str] = field(default_factory=dict)
     #: Whether it may open each node of its /dev, by device number.
@@ -65,9 +65,9 @@ def grant_of(
 
 
 def needs_no_tasks(step: Report, inventory: Inventory) -> bool:
-    """Whether slurmstepd's own report surely tells the step's GPUs and adapters.
+    """Whether slurmstepd's own report shows the step's devices, so that no task's report is needed.
 
-    Under cgroup v2 it may open all of the job's, and only the tasks are kept to the step's.
+    Under cgroup v2, slurmstepd may open all of the job's devices, and only the tasks are kept to the step's.
     """
     gpus = counted_gpus(inventory)
     count = step.env.get("SLURM_GPUS_ON_NODE", "0")

@@ -1,7 +1,10 @@
-"""`from`: the devices that a batch system, a device plugin or a scheduler gave to a job.
+"""Reads a filter's `from`: the devices that a batch system, device plugin or scheduler gave to a job.
 
-A source never costs a job a device by a guess. Where its words cannot be placed, the job keeps what it could
-use without a view, and the answer says why.
+A job never loses a device by a guess. If a source's names cannot be matched to devices, the job keeps what it
+could use without a view, and the answer says why. If a source is unset, a job outside a container gets no
+device, since a job without GPUs must not see those of other jobs.
+
+In a container a source can only narrow what was granted, because the workload's author writes it.
 """
 
 import contextlib
@@ -31,7 +34,7 @@ _NETWORKS = "k8s.v1.cni.cncf.io/networks"
 _OPEN_MPI_PORTS = "OMPI_MCA_btl_openib_if_include"
 _ACCESS = "access to device nodes"
 _MAX_LENGTH = 2048
-_TOO_LONG = f"a list of over {_MAX_LENGTH} characters"  # which no device is called
+_TOO_LONG = f"a list of over {_MAX_LENGTH} characters"  # stands in for the list, and names no device
 RANKS_DIFFER = (
     "Slurm gave each rank on this node GPUs of its own, and NCCL fails between ranks whose views differ; "
     "for a narrower view, use --gpus-per-node, or add --gpu-bind=none"
@@ -40,9 +43,11 @@ RANKS_DIFFER = (
 
 @dataclass(frozen=True)
 class Job:
+    """What a source can know of the job for which devices are chosen."""
+
     env: Mapping[str, str]
     annotations: Mapping[str, str] = field(default_factory=dict)
-    #: True for a container: its author wrote the above, and it is not the process that asks.
+    #: True for a container. Its author wrote `env` and `annotations`, and it is not the process that asks.
     contained: bool = False
     netdevs: Mapping[str, str] = field(default_factory=dict)  # as `Container.netdevs`
     #: True under `run`: the job can use just what this process may open.
@@ -54,6 +59,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Answer(Generic[_Id]):
+    """The devices that a source leaves to a job."""
+
     origin: str  # for messages: the variable or annotation
     devices: Set[_Id] | None  # None if it narrows nothing
     doubt: str = ""  # why it could not tell which devices are the job's
@@ -91,9 +98,9 @@ def gpus_from(source: str, job: Job, host: Host, inventory: Inventory, granted: 
     if job.contained:
         if silent:
             return Answer(origin, None)
-        named, doubt = _place(source, names, counted, job, inventory)
+        named, doubt = _gpus_for_names(source, names, counted, job, inventory)
         kept = named | (granted - _keys(counted))  # the source knows nothing of the others
-        doubt = doubt or _against_grant(named, kept, [g for g in counted if g.key in granted], job)
+        doubt = doubt or _why_not_narrow(named, kept, [g for g in counted if g.key in granted], job)
         return Answer(origin, None if doubt else kept, doubt)
 
     usable_gpus = access.usable_gpus(counted, job.may_open)
@@ -107,16 +114,16 @@ def gpus_from(source: str, job: Job, host: Host, inventory: Inventory, granted: 
     if job.in_view and origin != _CUDA and any(map(as_range, names)):  # `run` renumbers only CUDA's
         return Answer(origin, usable)
     numbered = [gpu for gpu, _ in counted_partitions(usable_gpus, job.may_open)]
-    named, doubt = _place(source, names, numbered, job, inventory)
+    named, doubt = _gpus_for_names(source, names, numbered, job, inventory)
     if source == "slurm" and slurm.binds_gpus_to_ranks(job.env):
         doubt = RANKS_DIFFER
     return Answer(origin, usable if doubt else named, doubt)
 
 
-def _place(
+def _gpus_for_names(
     source: str, names: Sequence[str], counted: Sequence[Gpu], job: Job, inventory: Inventory
 ) -> tuple[set[str], str]:
-    """The GPUs that a source's names stand for, or else the reason why that cannot be told."""
+    """Return the GPUs that a source's names stand for, or no GPU and the reason why they are unclear."""
     found: set[str] = set()
     for name in names:
         if indexes := as_range(name):
@@ -151,7 +158,7 @@ def _why_uncountable(source: str, counted: Sequence[Gpu], job: Job, inventory: I
     return ""
 
 
-def _against_grant(named: Set[str], kept: Set[str], granted: Sequence[Gpu], job: Job) -> str:
+def _why_not_narrow(named: Set[str], kept: Set[str], granted: Sequence[Gpu], job: Job) -> str:
     """Why a container must not be narrowed to `kept`; empty if it may."""
     before = [gpu.key for gpu in granted]
     after = [address for address in before if address in kept]
@@ -202,7 +209,10 @@ def _nhd_gpus(job: Job, _: Inventory) -> _Names:
 
 
 def _slurm_nics(job: Job, inventory: Inventory) -> _Names:
-    """Slurm calls every adapter mlx4_N, where N is the number of its file in gres.conf, such as uverbsN."""
+    """Return Slurm's variable for the job's adapters, and the keys of the adapters that it names.
+
+    Slurm calls every adapter mlx4_N, where N is the number of its file in gres.conf, such as uverbsN.
+    """
     variable = slurm.current_variable(job.env, "NICS", ours=not job.contained)
     if not job.env.keys() & {"SLURM_STEP_NICS", "SLURM_JOB_NICS"}:  # then the user, and not Slurm, set it
         return _in_variable(_OPEN_MPI_PORTS if _OPEN_MPI_PORTS in job.env else variable, job)
@@ -228,14 +238,14 @@ def _keys(gpus: Iterable[Gpu]) -> set[str]:
 
 
 def _words(value: str) -> list[str]:
-    """A container's author writes these, so they are never globs, and their length bounds our work."""
+    """Split a list into its words. A workload writes it, so globs are escaped and its length is limited."""
     if len(value) > _MAX_LENGTH:
         return [_TOO_LONG]
     return list(dict.fromkeys(glob.escape(word) for word in value.replace(",", " ").split()))
 
 
 def _gpu_name(word: str) -> str:
-    """A CDI name stands for its device, and a MIG slice for its parent."""
+    """Return the GPU's name in a word. A CDI name stands for its device, and a MIG slice for its GPU."""
     word = word.rpartition("=")[2]
     if part := re.fullmatch(r"([0-9]+):[0-9]+|MIG-(GPU-[^/]+)/[0-9]+/[0-9]+", word):
         word = part[1] or part[2]
@@ -243,14 +253,15 @@ def _gpu_name(word: str) -> str:
 
 
 def _auxiliary(word: str, inventory: Inventory) -> str:
-    """A sub-function goes by its name on the auxiliary bus, such as `mlx5_core.sf.2`."""
+    """Return the key of the sub-function with a name such as `mlx5_core.sf.2`, or else the word itself."""
     return next((a.key for a in inventory.adapters if f"/{word}/infiniband/" in a.path), word)
 
 
 def _networks(job: Job, inventory: Inventory) -> _Names:
-    """NHD names each of a pod's Multus networks after the host's netdev: `[namespace/]name[@interface]`.
+    """Return the host's interfaces that a pod's Multus annotation names.
 
-    Once that has moved into the pod, where it keeps its name, only the pod knows its device.
+    NHD names each network after an interface: `[namespace/]name[@interface]`. An interface that has moved
+    into the pod keeps its name there, and only the pod knows its device.
     """
     annotation = job.annotations.get(_NETWORKS, "")
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):  # Multus takes JSON too

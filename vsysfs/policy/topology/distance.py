@@ -27,7 +27,7 @@ NEAR = Distance.PXB
 
 
 class Separation(NamedTuple):
-    """Sorts nearest first."""
+    """A distance, with details that break a tie between equal ones. The nearest sorts first."""
 
     distance: Distance
     height: int = 0  # minus the number of shared ancestors
@@ -37,7 +37,7 @@ class Separation(NamedTuple):
 def distance(
     inventory: Inventory, topology: Topology | None, address_a: str | None, address_b: str | None
 ) -> Distance:
-    """A device with no place in the PCI tree (None) is as far as can be."""
+    """Return the distance between two functions. An address of None is as far away as can be."""
     return separation(inventory, topology, address_a, address_b).distance
 
 
@@ -61,7 +61,10 @@ def separation(
 
 
 def physical_function(inventory: Inventory, address: str | None) -> Function | None:
-    """A VF is where its PF is, whatever bus and NUMA node it reports."""
+    """Return the function at an address or, for a VF, its PF.
+
+    A VF is where its PF is, whatever bus and NUMA node it reports.
+    """
     function = inventory.functions.get(address or "")
     return inventory.functions.get(function.physfn or "", function) if function else None
 

@@ -48,7 +48,10 @@ def listed_gpus(inventory: Inventory, gpus: Collection[str], adapters: Collectio
 
 
 def _to_keep_ratio(group: _Group, held: int, own: Sequence[Function]) -> list[Function]:
-    """Return the hidden GPUs among which `held` of a group's EFAs split as on the host, or else all."""
+    """Return the fewest hidden GPUs to list, so that `held` EFAs of a group split as on the host.
+
+    If no number of them does that, return them all.
+    """
     hidden = [gpu for gpu in group.gpus if gpu not in own]
     shown, wanted = len(group.gpus) - len(hidden), _shares(len(group.efas), len(group.gpus))
     for added in range(0 if shown else 1, len(hidden)):

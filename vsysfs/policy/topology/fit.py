@@ -22,6 +22,7 @@ class Locality(NamedTuple):
 
 
 def misfit(topology: Topology, line: int | None, problem: str) -> BadInput:
+    """Return the error for a topology file that does not describe this host."""
     return BadInput(f"{topology.path}{f':{line}' if line else ''}: {problem}")
 
 

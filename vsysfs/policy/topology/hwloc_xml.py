@@ -1,4 +1,4 @@
-"""Finds the seats in the XML that `lstopo` writes, from hwloc 1 to 3."""
+"""Reads where each PCI device sits from the XML that `lstopo` writes, in hwloc 1 to 3."""
 
 import itertools
 import re
@@ -59,7 +59,7 @@ def _is_gpu_or_adapter(element: Element, device: Part) -> bool:
 
 
 def _cpu(element: Element, line: int) -> Cpu:
-    """The NUMA node and the CPUs of a package, a group or the like, on which root buses hang."""
+    """Return the NUMA node and the CPUs of an object that has root buses, such as a package or a group."""
     nodes = _mask(element.get("nodeset", ""))
     if not re.fullmatch(r"[0-9a-f,]+", nodes):
         return Cpu("-1", "", line)
@@ -79,7 +79,7 @@ def _mask(bitmap: str) -> str:
 
 
 def _link(element: Element) -> Link:
-    """hwloc keeps only a link's GB/s. Return the widest link that carries as much."""
+    """Return the widest PCIe link that has an element's bandwidth. hwloc records only the GB/s."""
     try:
         total = float(element.get("pci_link_speed", ""))
     except ValueError:

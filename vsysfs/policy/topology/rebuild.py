@@ -27,7 +27,7 @@ from vsysfs.policy.topology.topology_file import Topology
 
 _Seats = Mapping[str, Seat]  # by address
 
-#: The ids of the plain PCI bridge of virtual machines, for one of which the file gives none.
+#: The ids for a bridge that has none in the file. They are those of a virtual machine's plain PCI bridge.
 _PLAIN_BRIDGE = (0x1B36, 0x0001, 0, 0)
 _PROCESSOR_CLASS, _OLD_INFINIBAND = 0x0B, 0x0C06
 _LAST_BUS, _SLOTS = 0xFF, 32
@@ -79,13 +79,13 @@ def _free_domain(topology: Topology, inventory: Inventory) -> str:
 
 
 class _Builder:
-    """Numbers the buses depth first, as firmware does."""
+    """Makes up the root buses and bridges. It numbers the buses depth first, as firmware does."""
 
     def __init__(self, topology: Topology, host: Host, inventory: Inventory, seats: _Seats) -> None:
         self._topology, self._host, self._inventory = topology, host, inventory
         self._numa_masks = numa_masks(host)
         self._domain = _free_domain(topology, inventory)
-        self._last_bus = 0  # which stays free: Hyper-V puts a device that comes later on bus 0 of any domain
+        self._last_bus = 0  # bus 0 stays free, because Hyper-V puts new devices on bus 0 of any domain
         self._shared_roots = shared_roots(inventory.functions.values())
         #: The addresses and buses that are in use in the host's own domains.
         self._taken = {*inventory.functions, *host.sys.names("class/pci_bus")}
@@ -153,7 +153,11 @@ class _Builder:
         device = _first(seats).device
         renumbered = [function for function in functions if self._renumbers(function, shown)]
         domain = self._domain
-        if renumbered and renumbered[0].root in self._shared_roots and (spare := self._spare(renumbered[0])):
+        if (
+            renumbered
+            and renumbered[0].root in self._shared_roots
+            and (spare := self._take_spare_port(renumbered[0]))
+        ):
             name, bus = spare
             port, domain = f"{posixpath.dirname(port)}/{name}", name.partition(":")[0]
         for number, address in enumerate(sorted(function.address for function in renumbered)):
@@ -165,7 +169,7 @@ class _Builder:
             self._cards.append(Card(port, tuple(shown.items()), device.link, device.line))
             self._bridges.append(Bridge(port, bus, bus, ids, device.link, device.line))
 
-    def _spare(self, adapter: Function) -> tuple[str, int] | None:
+    def _take_spare_port(self, adapter: Function) -> tuple[str, int] | None:
         """Take an address for a port on an adapter's real root bus, and a bus number for what is behind it.
 
         Both are far from those that hot-plug gives out: a last function of a slot in use, and a high bus.

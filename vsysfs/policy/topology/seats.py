@@ -9,7 +9,7 @@ from vsysfs.policy.topology.pci_tree import Link
 class Part:
     """A device or a PCIe switch of the file."""
 
-    number: int  # in file order. It tells switches apart, whose addresses a provider makes up
+    number: int  # its position in the file. This tells switches apart, as their addresses are made up
     line: int
     link: Link
     pci_class: int | None = None  # 16 bits: the class and the subclass
@@ -31,7 +31,7 @@ class Seat:
     """Where the file puts a device."""
 
     cpu: Cpu
-    #: Numbers its root bus. NCCL's format has none, so all that hangs on a CPU there gets its own.
+    #: A number for its root bus. NCCL's format has no root buses, so each child of a <cpu> gets its own.
     root: int = field(compare=False)
     switches: tuple[Part, ...]  # those above it, from the CPU down
     device: Part = field(compare=False)

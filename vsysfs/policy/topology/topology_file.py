@@ -1,4 +1,7 @@
-"""Topology files, NCCL's and hwloc's. Where the PCI tree is flat, only they tell what is near."""
+"""Reads NCCL's and hwloc's topology files. Where the PCI tree is flat, only they tell what is near.
+
+A policy's file is read when the policy is. A job's libraries go by it only if its view has `rebuild_pci`.
+"""
 
 import copy
 import re
@@ -43,7 +46,7 @@ class Topology:
 
     @property
     def addresses(self) -> set[str]:
-        """Those of its devices and of NCCL's switches."""
+        """The addresses of the file's devices and, in NCCL's format, of its switches."""
         return {*self.seats, *self.unseated}
 
     def listed_as(self, address: str) -> str | None:
@@ -87,7 +90,7 @@ def _nccl_seats(system: ElementTree.Element, lines: _Lines) -> Iterator[tuple[st
 
 
 def _nccl_part(element: ElementTree.Element, number: int, line: int) -> Part:
-    """As NCCL does, this passes over a value that it cannot read, such as the speed "Unknown"."""
+    """Return the device or switch of a <pci>. Like NCCL, ignore a value such as the speed "Unknown"."""
 
     def hexadecimal(name: str) -> int | None:
         found = re.match(r"0x([0-9a-fA-F]{2,4})", element.get(name, "").strip())
@@ -176,7 +179,7 @@ def _parse(data: bytes, path: Path) -> tuple[ElementTree.Element, _Lines]:
 
 
 def _usual_cause(data: bytes, index: int) -> str | None:
-    """Name what NCCL's own parser lets pass at this byte, and expat calls only an invalid token."""
+    """Return a clearer message for two mistakes that NCCL's parser accepts and expat does not, or None."""
     if data[:index].endswith(b"--") and data.rfind(b"<!--", 0, index) > data.rfind(b"-->", 0, index):
         return "a comment may not hold two dashes in a row"
     if data[index:].decode(errors="replace").startswith("\N{REPLACEMENT CHARACTER}"):
