@@ -64,6 +64,7 @@ def request(
     name: str = WORKER_SOCKET,
     timeout: float = 15,
 ) -> Message:
+    """Send one request to the daemon and return its reply. Raises Failure, also if the reply is an error."""
     with connect(folder, name) as channel:
         try:
             with suppress(BrokenPipeError):  # the daemon may have refused us and hung up; read why below

@@ -105,7 +105,7 @@ def _rest_of(listing: list[Inode], place: int) -> list[tuple[Inode, int]]:
     has moved up into its index.
     """
     count, number = place >> NUMBER_BITS, place & _NUMBER_MASK
-    if not count and place > 2:  # the daemon that we took over from began it, in the order of the numbers
+    if not count and place > 2:  # a place with no count is an inode number plus 2, in number order
         by_number = sorted(listing, key=lambda inode: inode.number)
         return [(inode, inode.number + 2) for inode in by_number if inode.number + 2 > place]
     after_last = (index + 1 for index, inode in enumerate(listing) if inode.number == number)

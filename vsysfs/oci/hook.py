@@ -128,7 +128,7 @@ def _run(options: dict[str, str], data: bytes) -> int:
             state, folder, options["--on-error"], lambda fd: _ask(folder, {"op": "grant"}, [fd], wait)
         )
 
-    if stage == "poststop":  # there is nothing to do, because the daemon sees each exit by itself
+    if stage == "poststop":  # a config may name this stage, but the daemon sees each exit by itself
         return 0
 
     fields = {"id": str(state["id"]), "bundle": str(state.get("bundle", ""))}
