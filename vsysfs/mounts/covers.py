@@ -1,8 +1,9 @@
 """Decides how to bring the covers and bypasses of /sys into line with a plan. lay.py makes the changes.
 
 The plan says who must answer for each path: the view if the nearest entry at or above it is a cover, and
-otherwise the kernel. Where someone else answers, the right mount goes on top, together with all that belongs
-within it. That is one step for the kernel, so no hidden name shows meanwhile, and no read fails.
+otherwise the kernel. Where the wrong one answers now, the right mount goes on top, together with all the
+mounts that belong inside it. The kernel does that in one step, so no hidden name shows meanwhile, and no read
+fails.
 """
 
 import os
@@ -90,7 +91,7 @@ def _with_own_interfaces(plan: Plan) -> Plan:
 def _real_folders(
     target: Target, plan: Plan, site: Site, paths: Collection[str], *, inner: bool
 ) -> tuple[dict[str, int], list[str]]:
-    """Return their inode numbers, and which of them are a replayed host's."""
+    """Return the inode numbers of the real folders at these paths, and which are a replayed host's."""
     real = {}
     if plan["replayed_devices"] is not None:
         with target.outside():
@@ -109,7 +110,11 @@ def _real_folders(
 
 
 def _can_be_written(target: Target, place: str) -> bool:
-    """Volumes are writable by default, but a folder of links, as class/net is, has nothing to write."""
+    """Return whether a sysfs volume has anything to write to.
+
+    Volumes are mounted writable by default, but a folder of links, such as class/net, has nothing writable in
+    it.
+    """
     try:
         modes = [os.lstat(f"{place}/{name}").st_mode for name in target.names(place)]
     except NotADirectoryError:
@@ -120,7 +125,7 @@ def _can_be_written(target: Target, place: str) -> bool:
 
 
 def _paths_of_interest(table: Table, plan: Plan, site: Site) -> dict[str, str]:
-    """Return where the one who answers changes, in the plan or in the table: each path with its place."""
+    """Return the paths that have or should have a cover or a bypass, each with where the site shows it."""
     ours = [m for m in table.reachable(site.point) if view_of(m) == plan["folder"] or table.is_bypass(m)]
     paths = {*plan["served"], *plan["bypasses"], *(site.path(mount.point) for mount in ours)}
     paths.update([site.folder[1:]] if site.folder else [])
@@ -149,7 +154,8 @@ class _Decider:
         self._folder, self._view_device = plan["folder"], view_device
         self._places = _paths_of_interest(table, plan, found.site)
         self._read_only = [path.removeprefix("/sys")[1:] for path in plan["read_only"]]
-        # A bypass whose folder is not the planned one might show a device that nobody has judged yet.
+        # Leave out a bypass whose folder was replaced since the plan was made. It might show a device that
+        # the rules have not been asked about.
         self._bypasses = {
             path
             for path, id in plan["bypasses"].items()
@@ -209,7 +215,7 @@ class _Decider:
         return Piece(path, source, self._found.real[path], read_only or bool(base and base.read_only))
 
     def _carried(self, path: str, place: str) -> list[Piece]:
-        """Return the outermost masks and volumes below a path."""
+        """Return the outermost masks and volumes below a path, to put back on top of a new mount."""
         paths: list[str] = []
         for mount in self._table.reachable(place):
             below = self._site.path(mount.point)
@@ -269,7 +275,7 @@ class _Decider:
             )
 
     def lays(self) -> Iterator[Step]:
-        changed: tuple[str, ...] = ()  # all that is below these is seen to
+        changed: tuple[str, ...] = ()  # a step above these paths already deals with all that is below them
         for path, place in self._places.items():
             top = self._table.top(place)
             if top and not path.startswith(changed) and (step := self._change(path, place, top)):
@@ -277,7 +283,7 @@ class _Decider:
                 yield step
 
     def _change(self, path: str, place: str, top: Mount) -> Step | None:
-        """Return the step that makes the right one answer at a path, if one is needed."""
+        """Return the step that makes the view or the kernel answer at a path as planned, or None."""
         found, dead = self._found, self._is_dead(top)
         if self._is_left_alone(place):
             return None
@@ -301,8 +307,8 @@ class _Decider:
         pieces = self._tree(Piece(path, "view"))
         if not stale:
             return self._replace(pieces, top)._replace(was_missing=path in self._plan["served"])
-        # An unmounted tree falls apart, and a process that is in one of its bypasses would then see past the
-        # covers in that. Such a tree stays below the new one.
+        # Unmounting a tree separates its mounts. A process inside one of its bypasses would then see past the
+        # covers in that bypass. So a tree with nested covers stays below the new one.
         is_flat = not any(view_of(mount) for mount in self._table.descendants(top))
         return self._lay(pieces)._replace(old="swap" if is_flat else "keep")
 

@@ -25,9 +25,10 @@ _RETRY_SECONDS = 0.01
 
 
 def join_owner(target: Target, goal: Detach) -> None:
-    """Join the user namespace that owns the job's mounts: from any other, a copy has them all locked.
+    """Join the user namespace that owns the job's mounts.
 
-    There is no way back, so first fetch all that is needed from outside.
+    From any other, the mounts in a copy of its namespace are locked, and cannot be unmounted. There is no way
+    back, so this first fetches all that is needed from outside.
     """
     _ = target.outside_sysfs
     with target.outside():
@@ -47,7 +48,7 @@ def join_owner(target: Target, goal: Detach) -> None:
 def steps(
     table: Table, sites: Collection[Site], dev: DevFound | None, proc: str | None, goal: Detach
 ) -> Iterator[Step]:
-    """`dev` and `proc` are None where those are to be left alone."""
+    """Yield the steps that detach a view. `dev` and `proc` are None if those are to be left alone."""
     if dev:
         areas = [dev.path, proc] if goal.with_gpus else [dev.rdma]
         folders: list[str] = []
@@ -131,7 +132,7 @@ class Uncover(NamedTuple):
             return linux.clone_tree(fd, recursive=True, read_only=base is None or base.read_only)
 
     def _bare(self, target: Target, stand_in: int | None) -> bool:
-        """In the rehearsal, make the folder show no mount of the view. Return False if it cannot be."""
+        """In the scratch copy of the namespace, remove the view's mounts. Return False if that fails."""
         went = target.unmount_all(self.place, lambda m: _is_the_views(target.table, m, target.folder))
         if self.site is None or stand_in is None:
             # If the real folder is just our mount point, ours stays: the job may be using its nodes.
@@ -199,7 +200,8 @@ class Uncover(NamedTuple):
             return False
         finally:
             os.chdir("/")
-        # The view stood in for the masks, and a process may still have a folder of this /sys open.
+        # The view showed masked paths as empty. Mask them again, because a process may still have a folder of
+        # this old /sys open.
         if (parent_mount := below.parent(mount)) and parent_mount.point == self.place:
             self._mask(target, old, [mask for mask in self.masks if within(mask, mount.point)])
         return True
@@ -219,7 +221,7 @@ def _is_same(one: int, other: int) -> bool:
 
 
 class RestoreNode(NamedTuple):
-    """Makes again a node that was removed from the runtime's tmpfs."""
+    """Puts back a node that the view removed from the runtime's tmpfs."""
 
     node: NodeFile
 

@@ -76,7 +76,10 @@ def is_hidden(rdev: int, plan: Plan) -> bool:
 
 
 def steps(table: Table, found: DevFound, plan: Plan, *, adds_to_dev: bool) -> Iterator[Step]:
-    """With `adds_to_dev`, a later step makes something in /dev itself, which must be the job's alone then."""
+    """Yield the steps that remove hidden nodes from /dev and fill /dev/infiniband.
+
+    `adds_to_dev` says that a later step will add to /dev itself, so the job needs a /dev of its own.
+    """
     dev, nodes = found.path, plan["rdma_nodes"] or []
     if found.rdma is None and nodes and "infiniband" in found.names[dev]:
         raise Failure("/dev/infiniband is a link to nowhere")
@@ -153,7 +156,10 @@ class CopyFolder(NamedTuple):
 
 
 def _restore_ptmx(old: int, new: int) -> None:
-    """The kernel looks for pts/ beside ptmx, on the same mount, so a ptmx that is bound in opens nothing."""
+    """Give a copy of /dev a ptmx that works.
+
+    A bind-mounted ptmx would not, because the kernel looks for pts/ beside it on the same mount.
+    """
     with suppress(PermissionError):
         return os.mknod("ptmx", stat.S_IFCHR | 0o666, _PTMX, dir_fd=new)
     with suppress(FileNotFoundError):

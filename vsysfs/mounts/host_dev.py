@@ -1,4 +1,4 @@
-"""Makes a job's copy of the host's /dev follow the host, but for the hidden devices.
+"""Keeps a job's copy of the host's /dev in step with the host, except for the hidden devices.
 
 Folders such as /dev/disk are the host's own, bound in, so only the names in /dev itself need following.
 """
@@ -108,7 +108,10 @@ class FollowHost(NamedTuple):
 
 
 def _make_node(dev: int, name: str, entry: Entry) -> bool:
-    """Make a node if we may, because inner namespaces would not get a bind. Return whether it was made."""
+    """Make a node if we may, and return whether it was made.
+
+    A real node is better than a bind mount, which the job's inner namespaces would not get.
+    """
     if not (stat.S_ISCHR(entry.mode) or stat.S_ISBLK(entry.mode)):
         return False
     try:

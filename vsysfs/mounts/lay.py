@@ -17,7 +17,7 @@ class Piece(NamedTuple):
 
     path: str  # relative to /sys
     source: Source
-    inode: int | None = None  # of a bypass: it is left out if its folder has become another
+    inode: int | None = None  # a bypass is left out if its folder no longer has this inode number
     read_only: bool = False
 
 
@@ -113,12 +113,12 @@ class Abort(NamedTuple):
 
     def apply(self, target: Target) -> None:
         with suppress(OSError):
-            target.open(self.place)  # that keeps it busy: unmounted, it would bare the real sysfs
+            target.open(self.place)  # keep it busy, because unmounting it would reveal the real sysfs
             target.unmount(self.place, linux.MNT_FORCE)
 
 
 class Graft(NamedTuple):
-    """Adds empty folders to one of sysfs, for covers to lie on."""
+    """Adds empty folders to a sysfs folder, so that covers have something to be mounted on."""
 
     place: str
     names: tuple[str, ...]

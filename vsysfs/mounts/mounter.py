@@ -44,7 +44,7 @@ def main() -> None:
     os.umask(0)
     linux.raise_open_file_limit()
     gc.freeze()  # or a collection in a fork would copy every page
-    # A job runs inside an image. Nothing may be imported from there.
+    # A forked child works inside a container's image, from which nothing may be imported.
     sys.path.clear()
     sys.meta_path.clear()
     with suppress(EOFError):

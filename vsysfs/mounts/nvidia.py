@@ -40,9 +40,9 @@ def _own_nodes(plan: Plan) -> dict[str, int]:
 
 
 def missing_nodes(params: str, names: Collection[str], plan: Plan) -> Iterator[Step]:
-    """Make those of the job's nodes that the libraries would, with the same owner and mode.
+    """Yield steps that make the job's missing nodes, with the owner and mode that the libraries would use.
 
-    `names` are those that /dev has.
+    `names` are those that /dev already has.
     """
     said = {key: int(value) for key, value in re.findall(r"^DeviceFile(\w+): (\d{1,9})$", params, re.M)}
     mode, uid, gid = said.get("Mode", 0o666) & 0o777, said.get("UID", 0), said.get("GID", 0)
@@ -52,7 +52,7 @@ def missing_nodes(params: str, names: Collection[str], plan: Plan) -> Iterator[S
 
 
 def steps(params: str, names: Collection[str], plan: Plan) -> Iterator[Step]:
-    """Tell the libraries to make no node, unless the job has yet to make one of its own."""
+    """Yield the step that stops the libraries from making nodes, but only once the job has all of its own."""
     if all(name in names for name in _own_nodes(plan)):
         yield CoverParams(params.replace(_MODIFY, _KEEP))
 

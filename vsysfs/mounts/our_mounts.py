@@ -1,4 +1,4 @@
-"""Tells, from a mount table alone, what a path shows and which mounts vsysfs made. All of it is pure.
+"""Tells, from a mount table alone, what a path shows and which mounts vsysfs made. It does no I/O.
 
 - A *cover* shows a folder of a view. Its type is `fuse.vsysfs`, and its root begins with the view's folder.
 - A *bypass* shows a real folder or file in its own place, on top of a cover.
@@ -166,7 +166,10 @@ class Table:
         return on_tmpfs and not mount.ours and self._has_no_original(mount)
 
     def _has_no_original(self, mount: Mount) -> bool:
-        """A volume that we put back can look like a bind of ours, but its original still lies below."""
+        """Whether no volume is mounted at this mount's point.
+
+        A volume that we put back on top can look like a bind of ours, but its original still lies below.
+        """
         return all(m.ours or self.is_on_ours(m) or self.is_replayed(m) for m in self.at(mount.point))
 
     def is_replayed(self, mount: Mount) -> bool:

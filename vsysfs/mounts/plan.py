@@ -49,9 +49,9 @@ class Plan(TypedDict):
     replayed_tops: list[str]
     #: For a job whose /dev and /proc no runtime has filled.
     replayed_driver: NotRequired[ReplayedDriver | None]
-    #: Folders of /sys to cover with the view's. A new id makes a new plan.
+    #: The folders of /sys to cover, each with its id, so that the plan changes when a folder is replaced.
     served: dict[str, FolderId | None]
-    #: Paths within the covers on which the real ones go back. Covers and bypasses may nest to any depth.
+    #: The bypasses, each with the id of its real folder or file. Covers and bypasses may nest to any depth.
     bypasses: dict[str, FolderId]
     #: What the runtime makes read-only, of /sys and below. crun does that only after its hooks have run.
     read_only: list[str]
@@ -82,8 +82,8 @@ class Plan(TypedDict):
     spare_proc: bool
     #: /dev is the runtime's own tmpfs, so that nodes can simply be removed.
     own_dev: bool
-    #: Keep away from the job's own binds of /sys, as in a chroot. They have these covers already, and the job
-    #: could not unmount one while we looked at it or put its covers back.
+    #: Leave the job's own binds of /sys alone, such as one in a chroot. They have these covers already, and
+    #: the job could not unmount one while we looked at it or put its covers back.
     only_at_sys: NotRequired[bool]
 
 

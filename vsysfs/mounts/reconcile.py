@@ -41,7 +41,7 @@ def observe(target: Target, goal: Plan | Detach, *, inner: bool) -> Found:
     table = target.read_table()
     sys = None if inner else target.kernel_fs("sysfs", "/sys")
     sites = table.sites(target.folder, sys)
-    if isinstance(goal, Detach):  # whose daemon may not answer, so no path may lead into a cover
+    if isinstance(goal, Detach):  # its daemon may not answer, so look up no path inside a cover
         found = Found(table.mounts, inner, [covers.SiteFound(site, {}, {}, [], [], []) for site in sites])
         in_proc = proc.ProcFound(path, {}) if (path := target.kernel_fs("proc", "/proc")) else None
         return found if inner else found._replace(in_dev=dev.observe(target), in_proc=in_proc)

@@ -49,7 +49,7 @@ def steps(table: Table, sys: str, proc: str | None, plan: Plan) -> Iterator[Step
 
 
 def _was_bare(table: Table, kind: str, point: str, folder: str, coming: Iterable[str] = ()) -> bool:
-    """Return whether the kernel would count the filesystem at a point as having nothing on it, but for us."""
+    """Return whether the kernel would count a filesystem as having nothing mounted on it, apart from ours."""
     base = table.top(point)
     if base is None or (base.kind, base.root) != (kind, "/"):
         return False

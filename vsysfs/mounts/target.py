@@ -68,9 +68,9 @@ class Target:
         os.chroot(".")
 
     def leave_chroot(self, folder: str) -> None:
-        """Take the namespace's root for the job's, if the process has gone from there into a chroot.
+        """If the process has entered a chroot, work from the namespace's root instead of the process's.
 
-        That is so if this view is mounted on the namespace's own /sys. Call `enter` afterwards.
+        That is the case if this view is mounted on the namespace's own /sys. Call `enter` afterwards.
         """
         linux.setns(self.namespace, linux.CLONE_NEWNS)
         if not os.path.samestat(os.stat("/"), os.fstat(self._root)):
@@ -98,7 +98,7 @@ class Target:
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """Work in a copy of the namespace, to make a tree that the real one then gets in one step."""
+        """Work in a scratch copy of the namespace, to build a tree that is then mounted in one step."""
         table = self.table
         linux.unshare(linux.CLONE_NEWNS)
         try:
@@ -123,9 +123,10 @@ class Target:
 
     @contextmanager
     def workshop(self, tree: int) -> Iterator[None]:
-        """Work on a detached tree, by its descriptor, in a namespace that nobody else sees.
+        """Mount a detached tree in a namespace that nobody else sees, and work on it there by its descriptor.
 
-        Before Linux 6.15, nothing can be mounted on a detached tree or cloned from it.
+        This is needed because, before Linux 6.15, nothing can be mounted on a detached tree or cloned from
+        it.
         """
         namespace, bench = self._workshop
         with self._visiting(namespace):
@@ -166,7 +167,7 @@ class Target:
             return sorted(list_whole(fd))
 
     def real(self, path: str) -> str | None:
-        """Return where a path that the image may have made a link leads, or None if nowhere."""
+        """Return where a path leads once the image's links are followed, or None if it leads nowhere."""
         try:
             with linux.closing_fd(open_in(self._root, path)) as fd:
                 return os.readlink(f"fd/{fd}", dir_fd=self._proc)
@@ -199,7 +200,7 @@ class Target:
             return linux.clone_tree(self.open(path), recursive=True)
 
     def bare_sysfs(self, site: Site, *, inner: bool) -> int:
-        """Return a tree with the whole of the real sysfs, as near to that of a site as can be had."""
+        """Return the whole real sysfs with no covers: the site's own if possible, else one from outside."""
         if site not in self._bare:
             top = self.table.top(site.point)
             clone = None if site.folder else clone_alone(self.open(site.point))
@@ -209,7 +210,10 @@ class Target:
         return self._bare[site]
 
     def sysfs_from_outside(self, device: int) -> int:
-        """Return a sysfs for a namespace whose own, with this number, lies under locked covers."""
+        """Return the outside sysfs with this device number, or else the mounter's own.
+
+        This is for a namespace whose own sysfs lies under covers that are locked.
+        """
         return next((fd for fd in self.outside_sysfs if os.fstat(fd).st_dev == device), self.outside_sysfs[0])
 
     @cached_property
