@@ -39,7 +39,7 @@ _REQUEST_SECONDS = 5
 _MAX_CALLERS = 512
 #: How long `status` waits for the daemon to look at the containers that have just changed.
 _CATCH_UP_SECONDS = 3
-#: Tells a hook to wait on. Sending it fails if the hook has given up, and its container has gone on.
+#: Tells a hook to keep waiting. Sending it fails if the hook has given up, and its container has gone on.
 _WORKING = {"working": True}
 
 
@@ -57,7 +57,10 @@ class Control:
 
     @cached_property
     def _steps(self) -> "Steps":
-        """Slurm's front end. It loads late, as readers wait while a worker loads what is imported above."""
+        """Slurm's front end.
+
+        It is imported late, because readers wait while a new worker imports its code.
+        """
         from vsysfs.frontends.slurm import Steps
 
         return Steps(self._admission, self._status)
@@ -112,9 +115,10 @@ class Control:
             self._room.release()
 
     def _check_caller(self, sock: socket.socket) -> bool:
-        """Refuse a caller, which `status` then tells, or return whether it may only ask for a step's view.
+        """Check a caller, and return whether it may ask for nothing but a step's view.
 
-        That holds for slurmstepd in a job's own pid namespace, where Slurm 25.11 and later can start it.
+        That applies to slurmstepd in a job's own pid namespace, where Slurm 25.11 and later can start it. A
+        caller that is refused raises Failure, and is listed in `status`.
         """
         try:
             if self._is_in_container(check_peer(sock)):
@@ -131,7 +135,7 @@ class Control:
         return False
 
     def _is_in_container(self, pid: int) -> bool:
-        """Whether a process is in a container with a view. One with the host's pids passes other checks."""
+        """Whether a process is in a container with a view. With the host's pids, it passes `check_peer`."""
         theirs, views = mount_namespace(pid), (record.view for record in self._admission.records)
         return theirs not in (None, mount_namespace("self")) and any(
             view and (view.origin, view.namespace) == ("container", theirs) for view in views
@@ -171,7 +175,8 @@ class Control:
                 return {}
             case Op.GRANT, [config] if self._takes_containers:
                 caller.send(_WORKING)
-                with admission.harmless_in_audit():  # its createRuntime will meet the same
+                # The container's createRuntime hook will report the same error.
+                with admission.harmless_in_audit():
                     return await self._grant(config)
                 return {"audit": True}
         raise not_taken(message)

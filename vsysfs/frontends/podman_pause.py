@@ -26,9 +26,10 @@ from vsysfs.mounts.our_mounts import shows_view
 
 log = logging.getLogger(__name__)
 
-#: A job that fills /tmp must not keep the daemon busy. Podman takes longer to reach a container's devices.
+#: The pause between checks, so that a job that fills /tmp cannot keep the daemon busy. Podman takes longer
+#: than this to reach a container's devices.
 _REST_SECONDS = 0.03
-#: Where a user's folders lead may never answer, and that must hold up no step.
+#: A user's folders may be on a filesystem that never answers, and that must not hold up a step.
 _LOOK_SECONDS = 2
 _UNFILTERED = "rootless Podman shows the whole node, because all of a user's Podman commands share one /sys"
 #: The folders in which a view changes something, and what is mounted in them that must stay.
@@ -44,7 +45,7 @@ class PodmanPauses:
         self._told: set[str] = set()
 
     async def prepare_for(self, step: Record) -> str:
-        """Make Podman fit for a step that is about to start, with a view or without. Return any warning."""
+        """Make sure that Podman will see the devices of a step that is about to start. Return any warning."""
         is_unfiltered = False
         with trio.move_on_after(_LOOK_SECONDS):
             is_unfiltered = await trio.to_thread.run_sync(
@@ -168,7 +169,10 @@ def _is_idle(pause: ProcessId) -> bool:
 
 
 def _mount_nodes_folders(pid: int) -> None:
-    """Lay the node's folders on those of a process's namespace, whose mounts are locked. Needs a thread."""
+    """Mount the node's real folders over those of a process's namespace, whose own mounts are locked.
+
+    Call this in a thread of its own, which cannot leave that namespace again.
+    """
     with ExitStack() as stack:
 
         def opened(path: str) -> int:

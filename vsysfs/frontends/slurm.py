@@ -74,7 +74,10 @@ class Steps:
             nursery.start_soon(self._podman.watch)
 
     async def answer(self, step: Step, pidfd: int, reports: int, answer: int) -> None:
-        """Give a step its view, and write what its tasks are to do. `pidfd` is the step's holder."""
+        """Give a step its view, and write the answer for its tasks.
+
+        `pidfd` is that of the holder, the process that holds the step's mount namespace.
+        """
         self._has_had_a_step.set()
         try:
             records = [_LEFT_ALONE]
@@ -180,7 +183,10 @@ def _user_name(uid: int) -> str:
 
 
 def _tells_all(own: Report, pid: int, inventory: Inventory) -> bool:
-    """Whether slurmstepd's report suffices. Slurm may make IMEX channels in the job's namespace."""
+    """Whether slurmstepd's report is enough to decide without waiting for the tasks' reports.
+
+    It is not if Slurm has made IMEX channels in the job's namespace that the report lacks.
+    """
     if named_containers.name_of(own) or not needs_no_tasks(own, inventory):
         return False
     with closing_fd(os.open(f"/proc/{pid}/root", os.O_PATH)) as root:

@@ -30,7 +30,7 @@ class Installation(NamedTuple):
 
 
 class Controller:
-    """Its calls block, and raise Failure."""
+    """Runs Slurm's commands, and caches their answers. Each call blocks, and may raise Failure."""
 
     def __init__(self) -> None:
         self._answers: dict[tuple[str, ...], tuple[float, str]] = {}
@@ -42,7 +42,7 @@ class Controller:
             facts.update(
                 zip(_FIELDS, self._row(job, "|".join(_FIELDS.values()), slurm).split("|"), strict=False)
             )
-        if "comment" in keys:  # by itself, because a user could write a line of the answer above into it
+        if "comment" in keys:  # asked separately, because a user could put a forged row into a comment
             facts["comment"] = self._row(job, "%k", slurm)
         return {key: value for key, value in facts.items() if value not in ("", "(null)")}
 

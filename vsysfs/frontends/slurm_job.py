@@ -47,7 +47,10 @@ def _jobs_cgroup_v1(holder: int) -> str | None:
 
 
 def _opened_in(cgroup: str, nodes: Iterable[Node]) -> dict[int, bool]:
-    """Return whether a cgroup allows each node that all users may open. Its rules cannot be read."""
+    """Return whether a cgroup allows each node that all users may open.
+
+    A cgroup's rules cannot be read, so a thread enters it and tries to open each node.
+    """
 
     def enter_and_try() -> dict[int, bool]:
         Path(cgroup, "tasks").write_text(str(threading.get_native_id()))

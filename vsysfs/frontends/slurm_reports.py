@@ -18,7 +18,7 @@ def read_reports(fd: int, count: int) -> tuple[Report, dict[int, Report]]:
     if _STEP not in texts or len(texts) != count + 1:
         raise Failure(f"the plugin has sent {len(texts)} reports of {count + 1}")
     own = _parse(texts.pop(_STEP))
-    own.env.pop(NODE, None)  # its submitter's word: Slurm sets only the tasks'
+    own.env.pop(NODE, None)  # this came from the submitter; Slurm sets it only for the tasks
     parsed = {records: _parse(records) for records in set(texts.values())}
     return own, {task: parsed[records] for task, records in texts.items()}
 

@@ -34,7 +34,7 @@ _LATE_AT_ONCE = 4  # a node's worth of late containers must not hold up one that
 
 @dataclasses.dataclass
 class _Work:
-    """Goes on after the runtime has had its answer, if it takes too long."""
+    """The handling of one event. If it takes too long, it goes on after the runtime has had its answer."""
 
     awaited: bool = True
     done: trio.Event = dataclasses.field(default_factory=trio.Event)
@@ -42,7 +42,10 @@ class _Work:
 
 
 class ContainerEvents:
-    """Handles the events. The runtime may be kept waiting for `patience` s. A Failure stops the container."""
+    """Handles NRI's events.
+
+    The runtime may be kept waiting for `patience` seconds. A Failure that is raised here stops the container.
+    """
 
     def __init__(self, admission: Admission, background: trio.Nursery) -> None:
         self._admission, self._records, self._decider = admission, admission.records, admission.decider
@@ -52,7 +55,10 @@ class ContainerEvents:
         self._in_hand: set[str] = set()
 
     async def create(self, pod: Message, container: Message, patience: float) -> dict[str, object]:
-        """Return the adjustment. This refuses what it can, because kubelet tries a creation again."""
+        """Return the devices and variables to add to a container that is being created.
+
+        A container is refused here rather than at its start if possible, because kubelet retries a creation.
+        """
         if self._admission.auditing:
             with self._admission.harmless_in_audit():
                 self._announce(translate.describe_container(pod, container))
@@ -86,7 +92,10 @@ class ContainerEvents:
         return adjustment
 
     def _announce(self, container: Container) -> None:
-        """Save what a hook will not learn. If that fails, the container's start makes up for it."""
+        """Save the labels and annotations that a hook will not see.
+
+        If that fails, the start event has them.
+        """
         told = Announcement(container.labels, container.annotations, container.views)
         with suppress(OSError):
             self._records.put(dataclasses.replace(self._record_of(container), announced=told))
@@ -116,7 +125,7 @@ class ContainerEvents:
             self._catch_up(pod, container)
 
     def synchronize(self, containers: Iterable[tuple[Message, Message]]) -> None:
-        """Take all that the runtime has, as (pod, container)."""
+        """Bring the records into line with the runtime's full list, given as (pod, container) pairs."""
         gone = {record.id for record in self._records}
         for pod, container in containers:
             gone.discard(container.id)
@@ -214,7 +223,10 @@ class ContainerEvents:
             self._admission.upkeep.note_late(record)
 
     async def _may_get_view(self, container: Container) -> bool:
-        """For one that is being made, which hooks and CDI may yet give devices. Raises Failure if refused."""
+        """Return whether a container that is being created may get a view. Raises Failure if it is refused.
+
+        Hooks and CDI may still give it devices, so the final answer comes only at its start.
+        """
         try:
             if any(v.match and v.match.has_devices is not None for v in self._decider.policies.current.views):
                 return True  # its start will tell

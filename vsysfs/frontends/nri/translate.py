@@ -31,7 +31,11 @@ def describe_started(pod: Message, container: Message) -> Container:
 
 
 def adjustment(container: Message, nodes: Iterable[Node]) -> dict[str, object]:
-    """Adds nothing that is there already: the runtime fails a container if two plugins set one thing."""
+    """Return NRI's adjustment that adds these nodes and libudev's variable.
+
+    It adds nothing that is there already, because the runtime fails a container if two plugins set the same
+    thing.
+    """
     present = {device.path for device in container.linux.devices}
     devices = [
         {"path": path, "type": "c", "major": os.major(node.rdev), "minor": os.minor(node.rdev)}
