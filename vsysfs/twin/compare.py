@@ -64,7 +64,7 @@ def compare(
             path for path in seen.keys() | real.keys() if _is_in_both(posixpath.dirname(path), seen, real)
         ]
         found = [d for path in listed for d in _differences(path, real.get(path), seen.get(path))]
-        # What any served path is allowed needs no second look, and most differences are of that kind.
+        # Differences that are allowed for any served path need no second look, and most are of that kind.
         walk = Walk(seen, ())
         allowed = [difference for difference in found if known_as(difference, walk)]
         found = [difference for difference in found if not known_as(difference, walk)]
@@ -104,7 +104,10 @@ def _differences(path: str, real: Facts | None, seen: Facts | None) -> Iterator[
 
 
 def _confirmed(found: list[Difference], inside: Side, outside: Side, served: set[str]) -> list[Difference]:
-    """Look again, at the real sysfs both before and after the view, and keep what still differs from both."""
+    """Return the differences that are still there on a second look.
+
+    The real sysfs is read both before and after the view, so that a value that is changing does not count.
+    """
     paths = {difference.path for difference in found}
     before, seen, after = (side.describe(paths, read=paths & served) for side in (outside, inside, outside))
     return [

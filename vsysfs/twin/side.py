@@ -19,7 +19,7 @@ _EXIT_SECONDS = 30
 
 
 class Side:
-    """A walker that runs behind a command prefix, until `close`."""
+    """Runs walker.py behind a command prefix, such as `vsysfs run POLICY --`, until `close`."""
 
     def __init__(self, prefix: Sequence[str]) -> None:
         self._command = [*map(str, prefix), sys.executable, "-I", "-S", walker.__file__]

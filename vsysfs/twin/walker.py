@@ -79,7 +79,7 @@ def _contents(path: str) -> Facts:
 
     def work() -> None:
         with open(os.open(path, _OPEN), "rb") as file:
-            # sysfs takes a value that was never read for a changed one, so there is no change to wait for.
+            # Poll before reading. sysfs counts a value that was never read as changed, so this need not wait.
             facts["poll"] = _attempt(_poll, file.fileno())
             facts["read"] = _attempt(_read, file.fileno(), limit)
         with open(os.open(path, _OPEN), "rb") as file:
