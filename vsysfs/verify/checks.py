@@ -75,7 +75,7 @@ def verify(survey: Survey, request: Request, progress: Callable[[str], None]) ->
 
 
 class _Verifier:
-    """Holds the whole host's side of the comparison, and what the programs have said there."""
+    """Checks one view at a time. It keeps the programs' answers without a view, to use them again."""
 
     def __init__(self, survey: Survey, request: Request, progress: Callable[[str], None]) -> None:
         self._survey, self._request, self._progress = survey, request, progress
@@ -178,6 +178,7 @@ class _Verifier:
         return Check(trial.name, _SYS, "same", f"{found.paths:,} paths, with {len(found.hidden):,} hidden")
 
     def _counts(self, fault: Difference) -> bool:
+        """Whether a difference in /sys counts as a failure."""
         if within(f"/sys/{fault.path}", os.path.dirname(LINKED_NODES)):  # where a user's view keeps its nodes
             return False
         # A replayed host is ordinary files. Only a view gives them the refusals and errors of a sysfs.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from vsysfs.host.inventory import Adapter, Gpu, Inventory
 
-#: In `Question.devices`: a fact that holds for a view only if that has a GPU, whichever it is.
+#: Stands in `Question.devices` for a fact that holds in any view that has a GPU.
 ANY_GPU = "the GPUs"
 #: The exit status with which a script of `probes` says that its library is not installed.
 _NO_LIBRARY = 127

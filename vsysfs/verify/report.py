@@ -21,7 +21,8 @@ class Check:
 class Report:
     views: dict[str, list[str]]  # the names of each view's devices
     checks: Sequence[Check]
-    #: The GPUs and adapters of each kind about which no program that uses the driver could be compared.
+    #: The GPUs and adapters whose kind no program has opened through its driver, so nothing is proved for
+    #: them.
     unproved: Sequence[str]
     host: Literal["live", "replayed", "view"]  # the last if `verify` itself ran in a view
 

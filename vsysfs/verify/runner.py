@@ -1,7 +1,7 @@
 """A program that runs commands where it is: in a view, or outside. `Place` starts it.
 
-It takes a line of JSON for each command, and answers with one. So a view is made once for all the programs
-that are tried in it, and their times leave its making out. It needs only the standard library.
+It takes a line of JSON for each command, and answers with one. So a view is made only once for all the
+programs that are tried in it, and their times do not include making it. It needs only the standard library.
 """
 
 import json

@@ -31,8 +31,8 @@ class Trial:
 def choose_trials(survey: Survey, only: str | None, folder: Path) -> list[Trial]:
     """Return the policy's views for this node or, if it has none, the usual ones. Raises BadInput.
 
-    Their policies go into `folder`. They keep all of the user's, but for `audit`, under which `run` would
-    make no view.
+    A policy for each is written into `folder`. It keeps all of the user's settings except `audit`, under
+    which `run` would make no view.
     """
     top: Keys = {}
     if path := survey.policy.path:

@@ -6,7 +6,7 @@ from vsysfs.verify.program import Facts, Job, Question, Run, installed, output_o
 
 #: A provider adds one of these to an adapter's name, to name one of its domains.
 _SUFFIX = re.compile(r"-(dgram|dgrm|rdm|xrc)$")
-#: These have one domain for all their adapters, so a view without one lacks it, and it names none.
+#: These providers have one domain for all their adapters. It names no adapter, so it cannot be compared.
 _NAMELESS = ("psm2", "psmx2", "psm3", "autoselect_one")
 
 

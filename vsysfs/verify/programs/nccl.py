@@ -13,7 +13,10 @@ LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,GRAPH,NET,P2P,SHM"}
 
 
 def ask(run: Run, job: Job) -> Facts:
-    """Both sides get the variables that name the job's ports, so that NCCL numbers those alike."""
+    """Run an all-reduce.
+
+    Both sides get the variables that name the job's ports, so NCCL numbers them alike.
+    """
     gpus = [gpu.address for gpu in job.gpus]
     variables = {**job.port_variables, **LOGGING, "NCCL_DEBUG_FILE": "/dev/stdout"}
     log = output_of_probe(run, "cuda", "all-reduce", *gpus, variables=variables)
