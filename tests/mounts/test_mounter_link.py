@@ -59,7 +59,7 @@ async def test_invalidations_that_were_not_sent_in_time_go_with_the_next(stopped
         nursery.start_soon(invalidator.notify, [(5, "mlx5_0")])
         await wait_all_tasks_blocked()
         mock_clock.jump(INVALIDATION_SECONDS)
-    assert str(invalidator.error) == "the mounter did not finish"
+    assert str(invalidator.error) == "the process that mounts views died or took too long"
 
     os.kill(pid, signal.SIGKILL)
     await invalidator.notify([(5, "mlx5_1")])

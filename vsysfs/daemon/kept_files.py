@@ -120,7 +120,7 @@ class KeptFiles(MemoryFiles):
                         self._write_copy(name)
                 self._whole_at = self._changed_at()
         except OSError as error:
-            harm = "if the keeper dies now, running containers may lose their views"
+            harm = "if the daemon dies now, running containers may lose their views"
             return f"cannot save to the runtime folder {self._folder} ({describe(error)}): {harm}"
         return None
 

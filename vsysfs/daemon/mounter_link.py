@@ -17,7 +17,7 @@ from vsysfs.mounts.plan import INVALIDATION_SECONDS, JOB_SECONDS, Detach, Outcom
 #: How long a call waits for the daemon to restart with the installed code. The restart ends this worker, and
 #: the front end then asks the next one.
 _RENEWAL_SECONDS = 20
-_UNFINISHED = "the mounter did not finish"
+_UNFINISHED = "the process that mounts views died or took too long"
 
 _T = TypeVar("_T")
 
@@ -109,7 +109,9 @@ class Mounter:
         if self._running is None or self._running[0].poll() is not None:
             self.stop()
             if self._has_started and not self._may_restart():
-                raise _OtherRelease("the mounter has died, and the installed code does not load")
+                raise _OtherRelease(
+                    "the process that mounts views has died, and the installed code does not load"
+                )
             ours, theirs = Channel.pair()
             ours.widen()
             with theirs:

@@ -70,7 +70,7 @@ class Keeper:
                 except OSError as error:  # such as a lack of descriptors or memory, which may pass
                     if not self._has_served:
                         raise
-                    self._log.complain(f"the keeper goes on after an error: {describe(error)}")
+                    self._log.complain(f"the daemon goes on after an error: {describe(error)}")
                     time.sleep(0.1)
         except (Failure, OSError) as error:
             self._exit_code = error.exit_code if isinstance(error, Failure) else 1

@@ -57,7 +57,9 @@ def file_or_folder(origin: Origin, status: os.stat_result, host: Host, scope: Sc
         entry = Entry(stat.S_IFREG | permissions & 0o770, status.st_size, refused=True)
         if stat.S_ISDIR(mode):
             entry = Entry(stat.S_IFDIR | permissions & 0o770, refused=True)
-        return Verdict(state, "it is root's, and the daemon lends no privilege: it does not open", entry)
+        return Verdict(
+            state, "it does not open: it is root's, and vsysfs serves only what every user may read", entry
+        )
     if stat.S_ISDIR(mode):
         return Verdict(state, reason, Entry(stat.S_IFDIR | permissions, inode=status.st_ino))
 

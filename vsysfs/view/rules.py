@@ -18,7 +18,9 @@ from vsysfs.view.stubs import LISTED_STUB_FILES, STUB_FILES, is_port_stub
 from vsysfs.view.verdict import State, Verdict
 
 BELOW_MASK = Verdict(State.HIDDEN, "it is below a mask or a mount point")
-BELOW_REFUSED = Verdict(State.HIDDEN, "its folder is root's, and the daemon lends no privilege")
+BELOW_REFUSED = Verdict(
+    State.HIDDEN, "only root may open its folder, and vsysfs serves only what every user may read"
+)
 #: A view shows these as empty folders. Other filesystems are mounted there, which are not sysfs, and of which
 #: debugfs names every device.
 MOUNT_POINTS = (
