@@ -1,1 +1,1 @@
-"""What the machine has: the scan, events, captures and simulated hosts."""
+"""Finds out which devices a host has. The host may be this machine, a capture or a simulated one."""

@@ -1,4 +1,8 @@
-"""Unpacks a tar archive from a stranger. Python 3.11.2's tarfile has no filters, so it only parses here."""
+"""Unpacks a tar archive that cannot be trusted.
+
+Python 3.11.2's tarfile has no filters that make extracting safe. So tarfile only parses the archive, and this
+module writes the files.
+"""
 
 import errno
 import lzma
@@ -25,7 +29,10 @@ class _Refused(Exception):
 
 class _Member(tarfile.TarInfo):
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        """tarfile's entry point for subclasses. Not every release passes a header through `frombuf`."""
+        """Refuse a member that is too large, before tarfile reads it.
+
+        This is tarfile's entry point for subclasses. Not every Python passes a header through `frombuf`.
+        """
         if self.size < 0:
             raise _Refused("a member has a negative size")
         # tarfile reads an extension into memory, whatever size it claims.
@@ -64,7 +71,10 @@ def first_name(path: str) -> str | None:
 
 
 def _measure(stream: IO[bytes]) -> None:
-    """Applies the limits before anything is written. Parsing that many headers would take half a minute."""
+    """Refuse an archive that is too large or cut short, before anything is written.
+
+    It counts headers in the raw stream, because parsing as many as the limit would take half a minute.
+    """
     position = stream.tell()
     stream.seek(0)
     size = members = 0
@@ -85,6 +95,7 @@ def _measure(stream: IO[bytes]) -> None:
 
 
 def _inside(name: str) -> str:
+    """Return a member's path within the archive's folder. Refuse one that leads outside or is too deep."""
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if name.startswith("/") or ".." in parts:
         raise _Refused(f"{name!r} leads outside the archive's folder")
@@ -94,7 +105,7 @@ def _inside(name: str) -> str:
 
 
 class _Writer:
-    """Writes only into folders that it made itself, and never replaces one."""
+    """Writes an archive's members. It writes only into folders that it made, and never replaces one."""
 
     def __init__(self, archive: tarfile.TarFile, top: str) -> None:
         self.archive = archive

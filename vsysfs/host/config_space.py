@@ -13,9 +13,10 @@ def config_header(
     buses: tuple[int, int, int] | None,
     multifunction: bool,
 ) -> bytes:
-    """What lspci and hwloc build their trees from. A bridge has `buses`: its own, secondary and subordinate.
+    """Return a header with the fields from which lspci and hwloc build their trees.
 
-    It declares no capabilities, so no reader looks past it.
+    A bridge has `buses`: its own, its secondary and its subordinate. The header declares no capabilities, so
+    no reader looks past it.
     """
     header = bytearray(CONFIG_BYTES)
     kind = bool(buses) | multifunction << 7

@@ -22,7 +22,7 @@ def format_mask(cpus: Sequence[int], digits: int) -> str:
 
 
 def parse_mask(text: str) -> list[int]:
-    """Undo `format_mask`. As in NCCL, each word is 32 bits, however short. Raises ValueError."""
+    """Return the CPUs in a mask, or raise ValueError. As in NCCL, each word is 32 bits, however short."""
     digits = "".join(word.strip().removeprefix("0x").zfill(8) for word in text.split(","))
     if not re.fullmatch("[0-9a-fA-F]+", digits):
         raise ValueError(f"not a mask of CPUs: {text!r}")

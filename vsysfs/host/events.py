@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import pyudev
 
 _BUFFER = 16 << 20
-#: Readers wait while events are parsed.
+#: `drain` parses no more events than this in one call, because readers of views wait meanwhile.
 _AT_ONCE = 256
 
 
@@ -29,7 +29,7 @@ LOST = Event("lost", "", ())
 
 class Monitor:
     def __init__(self) -> None:
-        import pyudev  # only once a new worker answers its readers
+        import pyudev  # imported late, so that a new worker answers its readers first
 
         self._monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
         with suppress(OSError):  # only root may pass the system's limit
@@ -53,7 +53,7 @@ class Monitor:
         return events
 
     def _discard(self) -> None:
-        """Empties the queue. Until it is empty the kernel reports no further overflow."""
+        """Empty the queue, because the kernel reports no further overflow until it is empty."""
         while readable(self.fileno()):
             with suppress(OSError):
                 os.read(self.fileno(), 1)

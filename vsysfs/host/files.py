@@ -1,4 +1,7 @@
-"""Opens the live machine or a replayed one. The FUSE worker starts through here, so imports stay light."""
+"""Opens the files of this machine, or of a replayed host: a capture or a simulated one.
+
+A new worker imports this module while readers wait, so it imports little.
+"""
 
 import contextlib
 import functools
@@ -23,13 +26,13 @@ def open_host(folder: str | None) -> Host:
 
 
 def open_replayed(folder: str, shown: str) -> Host:
-    """`shown` names the host in messages."""
+    """Open the host whose sys/ is in `folder`, or raise BadInput. `shown` is its name in messages."""
     with contextlib.closing(Tree(os.open(folder, os.O_PATH | os.O_DIRECTORY), replayed=True)) as top:
         manifest = Manifest.load(top, shown)
         sys_path, proc_path = _find_part(top, "sys", shown), _find_part(top, "proc", shown)
         if sys_path is None:
             raise BadInput(f"{shown} holds no sys/ folder")
-        # Or the scan, to which missing parts are normal, would find a host with no devices.
+        # The scan takes an unreadable folder for a missing one, and would find a host with no devices.
         for path in (sys_path, f"{sys_path}/devices"):
             if top.exists(path) and not os.access(
                 path, os.R_OK | os.X_OK, dir_fd=top.fd, follow_symlinks=False
@@ -75,7 +78,7 @@ def _open_part(top: Tree, path: str, read_errors: Mapping[str, int]) -> Tree:
 
 
 def _has_true_modes(sys: Tree) -> bool:
-    """Whether what every kernel lets everyone read is readable by everyone."""
+    """Whether a capture kept the kernel's permissions, judged by files that are always public."""
     public = ["", "devices", "devices/system/cpu/online", "devices/system/cpu/cpu0/topology/core_id"]
     public += [f"bus/pci/devices/{address}/class" for address in sys.names("bus/pci/devices")[:1]]
     for path in public:

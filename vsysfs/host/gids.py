@@ -19,12 +19,12 @@ class Gid:
 
     @property
     def link_local(self) -> bool:
-        """The default GID, which every port has and no router forwards."""
+        """Whether this is the default GID, which every port has and no router forwards."""
         return self.address.version == 6 and self.address.is_link_local
 
     @property
     def rank(self) -> tuple[bool, int, int]:
-        """Lower is better: routable, then RoCE v2, then IPv4."""
+        """A key that sorts the best GID first: a routable one, then RoCE v2, then IPv4."""
         return self.link_local, -self.roce_version, self.address.version
 
 
@@ -41,7 +41,7 @@ def depends_on_netns(sys: Tree, path: str) -> bool:
 
 
 def read_gids(sys: Tree, port: str) -> Iterator[Gid]:
-    """The slots in use, given the port's folder."""
+    """Yield the GIDs that are in use. `port` is the port's folder."""
     for name in sys.names(f"{port}/gids"):
         try:
             index, address = int(name), ipaddress.IPv6Address(sys.text(f"{port}/gids/{name}") or "")

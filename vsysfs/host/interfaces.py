@@ -21,7 +21,7 @@ class _IfAddrs(ctypes.Structure):
 
 
 def addressed_interfaces() -> frozenset[str]:
-    """Those of the caller's network namespace."""
+    """Return the interfaces that have an IP address, in the caller's network namespace."""
     libc = ctypes.CDLL(None, use_errno=True)
     first = ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):
@@ -41,7 +41,7 @@ def addressed_interfaces() -> frozenset[str]:
 
 
 def addressed_by_gids(sys: Tree) -> frozenset[str]:
-    """Those that have a routable GID, which the kernel makes only from an address."""
+    """Return the interfaces that have a routable GID, which the kernel makes only from an IP address."""
     return frozenset(
         gid.netdev
         for ibdev in sys.names("class/infiniband")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
-#: The key of a policy that chooses a device.
+#: A device's group is the policy's key that chooses it.
 Group = Literal["gpus", "nvswitches", "imex_channels", "rdma"]
 PortId = tuple[str, int]  # adapter key, port number
 BARE = -1  # in place of a port number: an RDMA function that has no adapter, or none with ports
@@ -41,6 +41,8 @@ class Use(enum.StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Function:
+    """One PCI function."""
+
     address: str
     path: str
     role: Role
@@ -53,7 +55,7 @@ class Function:
     physfn: str | None = None
     vf_rank: int | None = None  # the N of its PF's link `virtfnN`
     sriov: bool = False  # it can make VFs
-    classes: frozenset[str] = frozenset()  # those of the kinds' `classes` that it has a folder of
+    classes: frozenset[str] = frozenset()  # its subfolders that some `Kind.classes` lists
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +65,7 @@ class Node:
     path: str  # below /dev, such as "infiniband/uverbs3"
     rdev: int
     sys_path: str | None = None  # its folder, if sysfs has one
-    inode: int = field(default=0, compare=False)  # of that folder: tells it from a later one of the same name
+    inode: int = field(default=0, compare=False)  # that folder's, which tells it from a later namesake
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,16 +73,16 @@ class Device:
     """Something that a view holds or hides, with everything that shows and hides with it."""
 
     group: Group
-    #: Names it within its group, also when it returns under another name or number. Mostly its address.
+    #: Identifies it within its group, even if it returns under another name. This is mostly its PCI address.
     key: str
     function: Function | None = None
     parts: tuple[str, ...] = ()  # the addresses of its further functions, such as a GPU's audio
     nodes: tuple[Node, ...] = ()  # any one of them grants it
-    #: Those of its nodes that may be another device's, since sysfs does not tell. Each such device has them.
+    #: Nodes that sysfs does not tie to one device. They are in the `nodes` of each device that may own them.
     unplaced_nodes: tuple[Node, ...] = ()
     shared_nodes: tuple[Node, ...] = ()  # its users need these too, as nvidiactl, but they grant nothing
-    folders: tuple[str, ...] = ()  # in /sys, and its alone, though no address in their paths says so
-    #: Folders that every view lists, because their readers count them. Without it, their files read EPERM.
+    folders: tuple[str, ...] = ()  # folders of /sys that are its own, though their paths do not show that
+    #: Folders that every view lists, because libraries count them. If it is hidden, their files give EPERM.
     guarded_folders: tuple[str, ...] = ()
     #: Files that it reaches by a link into another device's folder, with their values, which never change.
     borrowed_files: tuple[tuple[str, str], ...] = ()
@@ -123,7 +125,7 @@ class Gpu(Device):
     minor: int | None = None
     uuid: str | None = None
     model: str | None = None
-    #: Its vendor's driver holds it, so CUDA or its like counts it. One that is bound to vfio-pci is not.
+    #: Whether CUDA or a similar library counts it. This is false for one that is bound to vfio-pci.
     computes: bool = True
     sliced: bool = False  # it is divided into MIG slices
     tiles: int = 1  # Intel's libraries count each as a GPU, but they are granted together
@@ -168,12 +170,12 @@ class Port:
 
     @property
     def label(self) -> str:
-        """As a policy spells it."""
+        """The port's name in a policy and in messages, such as mlx5_0 or mlx4_0:2."""
         return self.adapter.name + (f":{self.number}" if len(self.adapter.ports) > 1 else "")
 
     @cached_property
     def names(self) -> list[str]:
-        """All that a policy may call it."""
+        """Every name that a policy may use for the port."""
         devices = [self.adapter.key, self.adapter.name]
         ports = [] if self.number == BARE else [f"{device}:{self.number}" for device in devices]
         return [*devices, *ports, *(netdev.name for netdev in self.netdevs)]
@@ -199,7 +201,7 @@ class Port:
 
     @cached_property
     def wire(self) -> PortId:
-        """The physical port that it sends through: another, for a VF, sub-function or software device."""
+        """The physical port that it sends through. A VF, sub-function or software device uses another's."""
         seat = self.adapter.seat
         return (seat.physfn or seat.address, self.number) if seat else self.id
 
@@ -234,7 +236,7 @@ class Adapter(Device):
     inode: int = field(default=0, compare=False)  # of `path`
 
     def __post_init__(self) -> None:
-        """Points its ports back at it. It takes copies of those that another adapter has."""
+        """Set each port's `adapter`. A port that already belongs to another adapter is copied first."""
         ports = tuple(replace(port) if hasattr(port, "adapter") else port for port in self.ports)
         object.__setattr__(self, "ports", ports)
         for port in self.selectable:
@@ -263,6 +265,8 @@ class Adapter(Device):
 
 @dataclass(frozen=True)
 class Inventory:
+    """The PCI functions and managed devices that one scan found."""
+
     functions: Mapping[str, Function] = field(default_factory=dict)  # by address, in PCI order
     devices: tuple[Device, ...] = ()  # of every kind
     #: The major of all IMEX channels, whose minor is their number. A runtime may make one that /dev lacks.
@@ -277,7 +281,7 @@ class Inventory:
     disk_folders: tuple[str, ...] = ()
     #: What the kinds' `change_counters` read before the scan, by path.
     change_counts: Mapping[str, str] = field(default_factory=dict)
-    #: What may be wrong here because a card's VPD could not be read. Mostly empty.
+    #: A warning of what may be wrong because a card's vital product data (VPD) was not read. Mostly empty.
     vpd_doubt: str = ""
 
     @cached_property
@@ -294,7 +298,7 @@ class Inventory:
 
     @cached_property
     def adapters(self) -> tuple[Adapter, ...]:
-        """Without the bare ones."""
+        """The adapters that a driver has made. Bare functions are left out."""
         return tuple(device for device in self.devices if isinstance(device, Adapter) and device.path)
 
     @cached_property

@@ -10,7 +10,7 @@ from vsysfs.host.tree import Host, Tree
 
 @dataclass(frozen=True)
 class PciScan:
-    """The first half of a scan, in which a kind looks for its devices."""
+    """What a scan has found on the PCI bus. `Kind.find` looks for its devices in this."""
 
     host: Host
     functions: Mapping[str, Function]  # all of them, by address, in PCI order
@@ -26,9 +26,11 @@ class Provider(NamedTuple):
 
 
 class Kind:
+    """One kind of device. A subclass sets the attributes and overrides the methods that it needs."""
+
     #: Saved with each view, to tell which kinds were managed when it was made. Never change it.
     name = ""
-    #: What its PCI functions are, or None if it has none.
+    #: The role of its PCI functions, or None if it has none.
     role: Role | None = None
     #: Its folders in /sys/class. A function with a device of one of these is the kind's.
     classes: tuple[str, ...] = ()
@@ -51,7 +53,7 @@ class Kind:
         return False
 
     def find(self, scan: PciScan) -> Iterable[Device]:
-        """Its devices. Whatever is missing, or goes away meanwhile, is left out."""
+        """Return the devices of this kind. Leave out any that is missing, or goes away meanwhile."""
         return ()
 
     def complete(self, sys: Tree, devices: Sequence[Device]) -> Sequence[Device]:
@@ -59,13 +61,13 @@ class Kind:
         return devices
 
     def state_without_events(self, host: Host) -> str:
-        """What it has that changes with no event and no counter. If this differs, a new scan is due."""
+        """Return, as text, any state that changes with no event or counter. A change starts a new scan."""
         return ""
 
     def with_link_states(self, sys: Tree, adapter: Adapter) -> Adapter:
-        """One of its adapters, with each port's state and rate as they are now. This may block."""
+        """Return an adapter of this kind with each port's current state and rate. This may block."""
         raise NotImplementedError
 
     def provider(self, adapter: Adapter) -> Provider | None:
-        """If jobs reach one of its adapters through libfabric: by which provider."""
+        """Return the libfabric provider through which jobs use an adapter, or None if they use none."""
         return None

@@ -19,7 +19,7 @@ _ROOM = 4 << 30  # for the largest archive that is accepted
 
 
 def prepare_host(spec: str | None, scratch: Path) -> str | None:
-    """The folder for `open_host`. What must be unpacked or built goes under `scratch`, the caller's own."""
+    """Return the folder to give `open_host`. An archive or simulated host is written under `scratch`."""
     if spec is None:
         return None
     try:
@@ -48,7 +48,10 @@ def loaded_host(spec: str | None) -> Iterator[Host]:
 
 
 def _in_memory() -> str | None:
-    """A host is some 20,000 small files, which take a busy disk many seconds to make."""
+    """Return /dev/shm if a host should be written there, or None for the usual temporary folder.
+
+    A host is some 20,000 small files, which take a busy disk many seconds to make.
+    """
     usable = "TMPDIR" not in os.environ and os.access(_MEMORY, os.W_OK | os.X_OK)
     return _MEMORY if usable and shutil.disk_usage(_MEMORY).free >= _ROOM else None
 
@@ -107,7 +110,7 @@ def _find_top(folder: str, shown: str) -> str:
 
 
 def _open_to_all(folder: str) -> None:
-    """Undoes the umask of whoever made the capture, and records that its modes mean nothing."""
+    """Make a capture readable by everyone, and record that its permissions are not the kernel's."""
     with contextlib.closing(Tree.open(folder)) as top:
         known = manifest.Manifest.load(top, folder)
     Path(folder, manifest.NAME).unlink(missing_ok=True)  # it may be a hard link to an attribute

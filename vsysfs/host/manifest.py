@@ -1,4 +1,7 @@
-"""What a replayed host's files cannot say for themselves. It lies beside sys/, and may be absent."""
+"""The manifest of a replayed host: facts that its files cannot hold, such as device numbers.
+
+It is a JSON file beside sys/, and may be absent.
+"""
 
 import errno
 import json

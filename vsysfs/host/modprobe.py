@@ -1,4 +1,4 @@
-"""Has NVIDIA's own program make the nodes that a job would have had it make."""
+"""Runs nvidia-modprobe before a job enters its view, to make the device nodes that are missing."""
 
 import shutil
 import subprocess

@@ -56,6 +56,7 @@ def char_majors(proc: Tree | None) -> dict[str, int]:
 
 
 def live_nodes(folder: str) -> dict[str, int]:
+    """Return the device number of each character node in a folder of this machine's /dev, by name."""
     nodes = {}
     with contextlib.suppress(OSError), os.scandir(f"/dev/{folder}") as entries:
         for entry in entries:
@@ -67,7 +68,7 @@ def live_nodes(folder: str) -> dict[str, int]:
 
 
 def implied_nodes(sys: Tree, proc: Tree | None) -> dict[str, int]:
-    """The /dev that a host most likely had, by path, for one that was saved without it."""
+    """Return the nodes that a host most likely had, by path, for a capture that did not record /dev."""
     nodes = {}
     for number in sys.names("dev/char"):
         for line in (sys.text(f"dev/char/{number}/uevent") or "").splitlines():

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from vsysfs.host.inventory import Function, Role
 from vsysfs.host.tree import Folder, Host, Tree
 
-#: Four digits, or five behind Intel VMD, which counts from 10000. More would take in the word before it.
+#: Four digits, or five behind Intel VMD, which counts from 10000. More could match part of a word.
 _DOMAIN = r"1?[0-9a-f]{4}"
 #: A function's address, as a whole name or within a text such as `pci:0000:01:00.1--pci:0000:01:00.0`.
 ADDRESS = re.compile(rf"{_DOMAIN}:[0-9a-f]{{2}}:[0-9a-f]{{2}}\.[0-7]")
@@ -69,7 +69,7 @@ def link_gbps(sys: Tree, function: Function) -> float:
 
 
 def find_functions(host: Host, device_paths: Collection[str], classes: frozenset[str]) -> dict[str, Function]:
-    """The functions on the bus or above `device_paths`, in PCI order, and as yet with no role."""
+    """Return the functions on the bus or above `device_paths`, in PCI order. `classify` adds their roles."""
     with host.sys.folder("bus/pci/devices") as bus:
         listed = bus.targets()
     paths: dict[str, str] = {}
@@ -104,7 +104,7 @@ def find_functions(host: Host, device_paths: Collection[str], classes: frozenset
 
 
 class _Reader:
-    """Takes functions in PCI order, in which a PF comes before its VFs."""
+    """Reads PCI functions. They must come in PCI order, so that a PF is read before its VFs."""
 
     def __init__(self, live: bool, classes: frozenset[str]) -> None:
         self.live = live
@@ -113,7 +113,10 @@ class _Reader:
         self.first_vfs: dict[str, Function] = {}  # by PF
 
     def further_vf(self, address: str, path: str) -> Function | None:
-        """The kernel, too, reads only a PF's first VF, and gives the others its identity."""
+        """Return a VF with the ids of its PF's first VF, without reading it. None if that is not known.
+
+        The kernel, too, reads the ids only from a PF's first VF.
+        """
         physfn, rank = self.ranks.get(address, ("", None))
         if not (first := self.first_vfs.get(physfn)):
             return None
@@ -188,7 +191,11 @@ def classify(
 
 
 def _one_card(gpu: Function, other: Function) -> bool:
-    """On a root bus a chipset packs unrelated functions into a slot, and a guest sees whole cards."""
+    """Whether another function in a GPU's slot is part of that GPU.
+
+    On a root bus, a chipset packs unrelated functions into one slot, but a guest has whole cards there too.
+    So there only a display device's audio and USB functions count.
+    """
     if other.vendor != gpu.vendor:
         return False
     return bool(gpu.ancestors) or (

@@ -1,4 +1,7 @@
-"""What only root may read. Neither a view nor a capture passes it on."""
+"""Says which files of /sys only root may read. The daemon does not serve them, and no capture saves them.
+
+Root in a view can still read them where the real file is mounted.
+"""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Reads a host's inventory. Live and replayed hosts take the same path, and neither needs udev."""
+"""Reads a host's inventory. Live and replayed hosts go through the same code, and neither needs udev."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -21,9 +21,11 @@ def scan(
 ) -> Inventory:
     """Find a host's PCI functions and managed devices. Whatever goes away during the scan is left out.
 
-    `extra_gpus` holds further (vendor, device) pairs that count as GPUs. Without `link_states` no port has a
-    state or a rate, and a card that hangs holds the scan up only until the deadline for its VPD, once.
-    Without `wait_for_vpd` not even that; `host.vpd.has_late_facts` then tells whether to scan again.
+    `extra_gpus` holds further (vendor, device) pairs that count as GPUs.
+
+    A card that hangs can block the scan. Without `link_states`, no port gets a state or a rate, and the scan
+    waits only for the card's VPD, once and until a deadline. Without `wait_for_vpd` it does not wait for that
+    either, and `host.vpd.has_late_facts` tells whether to scan again.
     """
     sys = host.sys
     change_counts = read_change_counters(host)

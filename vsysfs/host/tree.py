@@ -32,7 +32,7 @@ class Tree:
     def __init__(
         self, fd: int, read_errors: Mapping[str, int] | None = None, *, replayed: bool = False
     ) -> None:
-        """Takes `fd` over. `read_errors` holds the errno that a replayed file gave when it was captured."""
+        """The tree owns `fd`. `read_errors` holds the errno that each file gave when it was captured."""
         self.fd = fd
         self.read_errors = read_errors or {}
         self.replayed = replayed
@@ -85,7 +85,7 @@ class Tree:
             os.close(fd)
 
     def read(self, path: str, size: int = READ_SIZE, offset: int = 0, *, wait: bool = False) -> bytes:
-        """Up to `size` bytes. Only with `wait` does a FIFO, which stands for a stuck attribute, block."""
+        """Return up to `size` bytes. A FIFO, which simulates a stuck attribute, blocks only with `wait`."""
         if code := self.read_errors.get(path):
             raise OSError(code, os.strerror(code), path)
         # Unlike sysfs, a plain folder can hold a device node, and merely opening one can act on hardware.
@@ -142,7 +142,7 @@ class Tree:
             return None
 
     def follow(self, path: str) -> str | None:
-        """As `resolve`, but in two calls for a link of the kernel's usual form, `../../devices/...`."""
+        """Like `resolve`, but faster for a link of the kernel's usual form, `../../devices/...`."""
         try:
             text = self.examine(path)[1]
             if not text:
@@ -164,7 +164,7 @@ class Tree:
             return [] if real is None else self.names(real)
 
     def folder(self, path: str) -> "Folder":
-        """For several reads in one folder. The caller closes it, by `with`."""
+        """Open a folder for several reads. Use the result in a `with` statement, which closes it."""
         try:
             return Folder(self, path, self._open(path, os.O_RDONLY | os.O_DIRECTORY))
         except OSError as error:
@@ -173,9 +173,10 @@ class Tree:
 
 
 class Folder:
-    """An open folder of a Tree, in which a name costs a third of what its path would.
+    """An open folder of a Tree. Reading a name here costs a third of reading its whole path.
 
-    Each method takes one name, with no slash, and treats what is missing as normal: the folder too.
+    Each method takes one name, with no slash. If the name or the folder is missing, the result is empty or
+    None.
     """
 
     __slots__ = ("_fd", "_tree", "path")
@@ -196,7 +197,7 @@ class Folder:
         return os.fstat(self._fd).st_ino if self._fd >= 0 else None
 
     def names(self) -> list[str]:
-        """In no order."""
+        """Return the folder's names, in no order."""
         try:
             return list_whole(self._fd) if self._fd >= 0 else []
         except OSError:
@@ -240,7 +241,7 @@ class Folder:
             return None
 
     def targets(self) -> list[str]:
-        """Where its entries lead. The kernel's own links are believed, so a path may be missing."""
+        """Return the paths that its entries lead to. The kernel's links are trusted, so one may be gone."""
         up = "../" * (self.path.count("/") + 1)
         paths = []
         for name in self.names():
@@ -264,7 +265,7 @@ class Host:
     dev_nodes: Callable[[str], Mapping[str, int]]
     #: The names of the interfaces that have an IP address right now.
     addressed: Callable[[], frozenset[str]]
-    #: False for a capture whose modes are its maker's umask, and so do not tell which files are root's.
+    #: False for a capture whose permissions come from a umask, and so do not show which files are root's.
     true_modes: bool = True
     vpd: VpdReader = field(default_factory=VpdReader, compare=False)
 

@@ -1,4 +1,4 @@
-"""What a PCI function's vital product data (VPD) says that no other file does.
+"""Reads a card's vital product data (VPD), which alone identifies NVLink bridges and Data Direct pairs.
 
 Only root may read it. It holds serial numbers, so only the facts that are derived from it leave this module.
 """
@@ -15,7 +15,7 @@ from vsysfs.host.inventory import Function
 if TYPE_CHECKING:
     from vsysfs.host.tree import Tree
 
-#: For all functions together. A card's firmware hands its VPD out four bytes at a time.
+#: How long to wait for all functions together. It is slow: firmware hands the VPD out four bytes at a time.
 READ_SECONDS = 2.0
 _MAX_BYTES = 8192
 _NAME_TAG, _READ_ONLY_TAG, _LARGE_TAG = 0x82, 0x90, 0x80
@@ -44,11 +44,11 @@ class VpdReader:
 
     @property
     def has_late_facts(self) -> bool:
-        """Whether `facts` would say more than it last did, or has yet to wait for a read."""
+        """Whether to call `facts` again, because a read that it missed has finished or may soon finish."""
         return any(read.is_late for read in self._last)
 
     def facts(self, sys: "Tree", functions: Iterable[Function], *, wait: bool = True) -> dict[str, VpdFacts]:
-        """Return, by address, the facts of those functions whose VPD is known by the deadline, or now."""
+        """Return the known facts of these functions, by address. With `wait`, wait until the deadline."""
         found, reads = {}, {}
         with self._lock:
             for function in functions:
@@ -74,7 +74,7 @@ class VpdReader:
 
 
 class _Read:
-    """One read. If it is stuck in the kernel it is left behind, and what it brings later counts from then."""
+    """Reads one VPD in a thread. If that is stuck it is left running, and a late result is still used."""
 
     def __init__(self, sys: "Tree", path: str, seconds: float) -> None:
         self._deadline = time.monotonic() + seconds

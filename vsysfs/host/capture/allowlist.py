@@ -1,4 +1,7 @@
-"""What a capture enters and reads. An unknown attribute may talk to hardware, or name its owner."""
+"""Lists the folders that a capture enters and the files that it reads.
+
+No other file is read, because an unknown attribute may talk to hardware, or name the machine's owner.
+"""
 
 import re
 
@@ -18,9 +21,9 @@ ENTERED = _any_of(
     "(kernel/)?memory_peers(/.*)?",
     "kernel/(iommu_groups|irq|pci_switch_link|mm/(hugepages|memory_peers|transparent_hugepage))(/.*)?",
 )
-#: Where a runtime mounts cgroupfs.
+#: These are saved as empty folders, because a runtime mounts cgroupfs there.
 MOUNT_POINTS = ("fs/cgroup",)
-#: Folders that are many, and say nothing about devices.
+#: These folders are left out. There are many of them, and they say nothing about devices.
 SKIPPED = _any_of(
     "devices/.+/(power|queues|mq|cpuidle|thermal_throttle|hotplug)",
     r"devices/system/(memory/memory\d+|machinecheck|clockevents)",
@@ -39,7 +42,7 @@ _CPU = r"devices/system/cpu/cpu\d+"
 WAKING = _any_of(
     f"{_FUNCTION}/(config|(current|max)_link_(speed|width)|(secondary|subordinate)_bus_number)",
 )
-#: Saved as 0. Reading one sends a query to the adapter's firmware, and its value is stale at once.
+#: These are saved as 0. Reading one sends a query to the adapter's firmware, and its value is stale at once.
 COUNTERS = _any_of(
     rf"({_IBDEV}|{_PORT})/(counters|counters_ext|hw_counters|cm_[rt]x_\w+)/[^/]+",
     f"{_NETDEV}/statistics/[^/]+",
@@ -75,7 +78,7 @@ UEVENT_LINE = re.compile(
     rb"(MAJOR|MINOR|DEV(NAME|TYPE|MODE)|DRIVER|PCI_\w+|MODALIAS|INTERFACE|IFINDEX|NAME)="
 )
 
-#: A `*` stands for every name in a folder.
+#: The files of /proc that are saved. A `*` stands for every name in a folder.
 PROC_FILES = ("cpuinfo", "devices", "meminfo", *(glob for kind in KINDS for glob in kind.proc_files))
 DEV_FOLDERS = ("", *(folder for kind in KINDS for folder in kind.dev_folders))
 DEV_NODE = _any_of(".+/.+", *(pattern for kind in KINDS for pattern in kind.dev_names))

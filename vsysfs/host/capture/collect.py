@@ -26,7 +26,7 @@ _BUS = re.compile(r"/pci_bus/[0-9a-f]+:([0-9a-f]{2})$")
 
 @dataclass
 class Snapshot:
-    """Paths start with `sys` or `proc`."""
+    """All that a capture saves of a host, held in memory. Paths start with `sys` or `proc`."""
 
     folders: list[str] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Snapshot:
 def collect(
     host: Host, progress: Callable[[], None] = lambda: None, read_seconds: float = READ_SECONDS
 ) -> Snapshot:
-    """Calls `progress` for each entry that it looks at."""
+    """Return a snapshot of a host. `progress` is called for each entry that is looked at."""
     collector = _Collector(host, read_seconds, progress)
     collector.walk_sys()
     if host.proc:
@@ -132,8 +132,8 @@ class _Collector:
             self.snapshot.writable.add(f"sys/{path}")
 
     def _read(self, top: str, tree: Tree, path: str, size: int) -> bytes | None:
-        """None if it has gone. A failed read is recorded, and gives no bytes."""
-        # The rest of a stuck port, netdev or function would each leave a thread in the same driver.
+        """Return a file's content, or None if it has gone. A failed read is recorded, and gives b""."""
+        # Once a read is stuck, its folder's other files are not tried: each would leave another thread stuck.
         device = top, os.path.dirname(path)
         code = errno.ETIMEDOUT
         if device not in self.stuck:
@@ -149,13 +149,13 @@ class _Collector:
         return b""
 
     def _is_asleep(self, function: str) -> bool:
-        """Both attributes are the kernel's own notes, so reading them reaches no device."""
+        """Whether a function is suspended. The kernel answers this itself, without waking the device."""
         sys = self.host.sys
         suspended = sys.text(f"{function}/power/runtime_status") in ("suspended", "suspending")
         return suspended or sys.text(f"{function}/power_state") == "D3cold"
 
     def _header(self, function: str) -> bytes:
-        """Stands in for the `config` of a sleeping function, so that lspci and hwloc can place it."""
+        """Make up a `config` for a suspended function, so that lspci and hwloc can place it."""
 
         def value(name: str, bits: int) -> int:
             return (self.host.sys.number(f"{function}/{name}", 16) or 0) % (1 << bits)

@@ -42,7 +42,10 @@ def anonymize(snapshot: Snapshot) -> Snapshot:
 
 
 class _Replacements:
-    """New values are counted or random. A hash of a MAC or an IP address could be undone by trying all."""
+    """Gives each identifier a new value, and the same one each time.
+
+    New values are counted or random. A hash of a MAC or an IP address could be undone by trying them all.
+    """
 
     def __init__(self) -> None:
         self._tag = secrets.token_bytes(2)  # keeps a new value from being another device's old one
@@ -87,7 +90,10 @@ class _Replacements:
         return new
 
     def _guid(self, old: bytes) -> bytes:
-        """Most are a MAC with two bytes put in the middle. EUI-64 also flips a bit."""
+        """Return a new GUID. Most are a MAC with two bytes in the middle, and so follow the new MAC.
+
+        One in the EUI-64 form also has a bit flipped.
+        """
         flip = {b"\xff\xfe": 2, b"\x03\x00": 0}.get(old[3:5])
         if flip is None:
             return self._opaque(old) if any(old) else old
@@ -105,7 +111,7 @@ class _Replacements:
         return prefix + self._guid(old[8:])
 
     def _ipv4(self, old: bytes) -> bytes:
-        """Addresses of one /24 stay in one, because RoCE's choice of GID and route goes by subnet."""
+        """Return a new IPv4 address. Those of one /24 stay in one, as RoCE chooses GIDs by subnet."""
         if old.startswith(b"\xa9\xfe"):  # link-local ones stay link-local
             new = self._lookup("link-local", old, lambda n: b"\xa9\xfe" + (n % 65536).to_bytes(2))
         else:
@@ -128,7 +134,7 @@ class _Replacements:
         )
 
     def _hex_run(self, match: re.Match[str]) -> str:
-        """A letter next to an address may be a hex digit too, so try each position."""
+        """Replace a known MAC or GUID anywhere in a run of hex digits, which may include nearby letters."""
         run = match[0]
         for size in (16, 12):
             for start in range(len(run) - size + 1):

@@ -19,7 +19,7 @@ _MODES: dict[str, Literal["w|", "w|bz2", "w|xz", "w|gz"]] = {".tar": "w|", ".bz2
 
 
 def check_destination(path: Path) -> None:
-    """Only an empty file or an earlier capture may be replaced."""
+    """Raise BadInput unless a capture may be written here. It replaces only an empty file or a capture."""
     real = Path(os.path.realpath(path))
     if not real.parent.is_dir():
         raise BadInput(f"{path}: there is no folder {real.parent}")
@@ -35,7 +35,7 @@ def check_destination(path: Path) -> None:
 
 
 def write_archive(snapshot: Snapshot, path: Path, progress: Callable[[], None] = lambda: None) -> bool:
-    """`path` gets the whole archive or stays as it was. Gives whether `unpack` will accept its size."""
+    """Write the whole archive, or leave `path` as it was. Return whether `unpack` will accept its size."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode=_MODES.get(path.suffix, "w|gz"), format=tarfile.GNU_FORMAT) as tar:
         for member, data in _members(snapshot):
@@ -60,7 +60,7 @@ def write_archive(snapshot: Snapshot, path: Path, progress: Callable[[], None] =
 
 
 def _members(snapshot: Snapshot) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
-    """They carry no owner and no time."""
+    """Yield the archive's members with their contents. They have no owner and no time."""
 
     def member(
         path: str, kind: bytes, mode: int, data: bytes = b"", link: str = ""

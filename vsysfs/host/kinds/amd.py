@@ -52,7 +52,7 @@ class AmdGpus(Kind):
         return function.vendor == AMD and is_gpu and function.device not in _BOARD_VGA
 
     def find(self, scan: PciScan) -> Iterator[Device]:
-        """Its GPUs, and then the partition devices that no GPU uses, which no view holds."""
+        """Yield the GPUs, and then the partition devices that no GPU uses, which every view hides."""
         if not scan.claimed:
             return
         sys = scan.host.sys
@@ -91,7 +91,7 @@ class AmdGpus(Kind):
 
 
 def _kfd_nodes(sys: Tree) -> Iterator[_KfdNode]:
-    """Yield the GPUs' nodes in KFD's order, but for those that our own device cgroup keeps from us."""
+    """Yield the GPUs' nodes in KFD's order, except those that our device cgroup does not let us read."""
     for number in sorted(int(name) for name in sys.names(KFD_NODES) if name.isascii() and name.isdigit()):
         with sys.folder(f"{KFD_NODES}/{number}") as folder:
             facts = {key: int(value) for key, value in _PROPERTY.findall(folder.text("properties") or "")}
@@ -102,7 +102,7 @@ def _kfd_nodes(sys: Tree) -> Iterator[_KfdNode]:
 
 
 def _render_minor(nodes: Sequence[Node]) -> int:
-    """Return 0 if there is no render node."""
+    """Return the minor of the render node among `nodes`, or 0 if there is none."""
     return next((os.minor(node.rdev) for node in nodes if node.path.startswith("dri/renderD")), 0)
 
 
@@ -129,7 +129,10 @@ def _partition(nodes: Sequence[Node], folders: Sequence[str], kfd_node: _KfdNode
 
 
 def _hive_id(sys: Tree, function: Function) -> tuple[tuple[str, str], ...]:
-    """The folder of an XGMI hive lies below its first GPU, and the others link to it."""
+    """Return the path and value of a GPU's XGMI hive id, for `Device.borrowed_files`.
+
+    A hive's folder lies below its first GPU, which a view may hide. The other GPUs only link to it.
+    """
     path = f"{function.path}/{_HIVE_ID}"
     return ((path, f"{text}\n"),) if (text := sys.text(path)) else ()
 
@@ -137,7 +140,7 @@ def _hive_id(sys: Tree, function: Function) -> tuple[tuple[str, str], ...]:
 def gpu_ids_told_by(sys: Tree, path: str) -> set[int]:
     """Return KFD's ids of the GPUs that a path below KFD_PROCESSES is about.
 
-    A process's own folder, and what in it is no one GPU's, is about all that the process may use.
+    A process's own folder, and any file there that names no GPU, is about every GPU that the process may use.
     """
     pid, *names = path.removeprefix(f"{KFD_PROCESSES}/").split("/")
     process = f"{KFD_PROCESSES}/{pid}"

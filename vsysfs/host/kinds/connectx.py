@@ -24,13 +24,13 @@ _GPU_WITH_BRIDGES = re.compile(r"\bB[123]00\b")
 
 def vpd_facts(host: Host, functions: Iterable[Function]) -> dict[str, VpdFacts]:
     """Return, by address, what the VPD says of the functions for which that can matter. It may block."""
-    cards, dma = _concerned(host.sys, functions)
+    cards, dma = _needing_vpd(host.sys, functions)
     return host.vpd.facts(host.sys, [*cards, *dma])
 
 
 def with_vpd(host: Host, inventory: Inventory, *, wait: bool) -> Inventory:
     """Return the inventory with its NVLink bridges marked and its DMA functions paired."""
-    cards, dma = _concerned(host.sys, inventory.functions.values())
+    cards, dma = _needing_vpd(host.sys, inventory.functions.values())
     if not (cards or dma):
         return inventory
     facts = host.vpd.facts(host.sys, [*cards, *dma], wait=wait)
@@ -62,15 +62,15 @@ def with_vpd(host: Host, inventory: Inventory, *, wait: bool) -> Inventory:
 
 
 def is_dma_function(function: Function) -> bool:
-    """Whether it is Data Direct's. A BlueField's management interface has the class too, but another id."""
+    """Whether it is a Data Direct DMA function. A BlueField has one of that class too, with another id."""
     kind = function.vendor, function.pci_class >> 8, function.device >> 8
     return kind == (MELLANOX, _DMA_CLASS, _FIRST_DMA >> 8)
 
 
-def _concerned(sys: Tree, functions: Iterable[Function]) -> tuple[list[Function], list[Function]]:
+def _needing_vpd(sys: Tree, functions: Iterable[Function]) -> tuple[list[Function], list[Function]]:
     """Return the cards that may be bridges or have a DMA function, and the DMA functions.
 
-    What is bound to vfio-pci is a guest's, and is not disturbed.
+    A function that is bound to vfio-pci belongs to a guest, so its VPD is not read.
     """
     physical = [f for f in functions if f.vendor == MELLANOX and not f.physfn and f.device >= _CONNECTX_7]
     ours = [function for function in physical if not sys.exists(f"{function.path}/vfio-dev")]
@@ -98,7 +98,7 @@ def _pair(
 
 
 def _guess_bridges(sys: Tree, inventory: Inventory, unread: Sequence[Function]) -> list[str]:
-    """Return the addresses of what looks like bridges, on a host that looks like a board with bridges."""
+    """Return the functions that look like NVLink bridges, if the host looks like one that has them."""
     possible = [f for f in unread if (f.device, f.pci_class >> 8) == (_CONNECTX_7, INFINIBAND_CLASS)]
     per_slot = Counter(slot_of(function.address) for function in possible)
     odd = [
@@ -122,7 +122,7 @@ def _has_bridges(inventory: Inventory) -> bool:
 def _doubt(
     inventory: Inventory, unread: Sequence[Function], guessed: Sequence[str], unpaired: Sequence[str]
 ) -> str:
-    """Return what is uncertain for want of the VPD, or "" if nothing is."""
+    """Return a warning of what is uncertain because a VPD was not read, or "" if nothing is."""
     results = []
     if guessed:
         results.append(f"{', '.join(guessed)} are taken for NVLink bridges by their looks")

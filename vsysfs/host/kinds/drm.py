@@ -22,7 +22,7 @@ class DrmGpus(Kind):
     dev_folders = ("accel", "dri")
 
     def claims(self, function: Function) -> bool:
-        """Intel's devices of the accelerator class are NPUs and FPGAs."""
+        """Claim Intel's display devices. Those of its accelerator class are NPUs and FPGAs, not GPUs."""
         return function.vendor == INTEL and function.pci_class >> 16 == DISPLAY_CLASS
 
     def find(self, scan: PciScan) -> Iterator[Gpu]:
@@ -60,6 +60,9 @@ def drm_nodes(sys: Tree, parent: str) -> Iterator[Node]:
 
 
 def is_idle(sys: Tree, function: Function) -> bool:
-    """Whether a driver holds a GPU back from compute libraries. One with no driver may yet get theirs."""
+    """Whether a driver such as vfio-pci keeps a GPU from compute libraries.
+
+    A GPU with no driver is not idle, because its vendor's driver may still load.
+    """
     with sys.folder(function.path) as folder:
         return os.path.basename(folder.link("driver")) in _IDLE_DRIVERS

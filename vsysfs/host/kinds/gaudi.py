@@ -36,7 +36,7 @@ class Gaudis(Kind):
                 key=function.address,
                 function=function,
                 nodes=tuple(own),
-                # Also those below the function, which shows for a view that has only its adapter.
+                # This includes folders below the function, which stays in a view that has only its adapter.
                 folders=tuple(node.sys_path for node in own if node.sys_path),
                 computes=not is_idle(sys, function),
             )

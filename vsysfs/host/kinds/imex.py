@@ -34,7 +34,7 @@ def possible_channels(inventory: Inventory) -> frozenset[int]:
 
 
 def channels_beyond_dev(numbers: frozenset[int], inventory: Inventory) -> list[Device]:
-    """Those of these channels that the host's /dev lacks."""
+    """Return a device for each of these channels that the host's /dev lacks."""
     major = inventory.imex_major
     lacking = sorted(numbers - inventory.imex_channels.keys())
     return [] if major is None else [_channel(number, os.makedev(major, number)) for number in lacking]

@@ -35,7 +35,7 @@ def hardware_netdevs(
             master = folder.link("master") and sys.follow(f"{folder.path}/master")
         number = numbers[0] if len(numbers) == 1 else by_gid.get(netdev.name) or _by_dev_port(sys, netdev)
         netdevs[number].append(netdev)
-        # The GID table alone will not do: it names interfaces of any network namespace.
+        # The `master` link must agree with the GID table, which names interfaces of any network namespace.
         if master and _gid_netdev(sys, ibdev, number) == os.path.basename(master):
             netdevs[number].append(Netdev(os.path.basename(master), master))
     # Where a card's functions share one adapter, the other planes' interfaces are on the other functions.
@@ -66,7 +66,7 @@ def carrier_of(sys: Tree, netdev: str) -> str | None:
 
 
 def _gid_netdev(sys: Tree, ibdev: str, number: int) -> str | None:
-    """Return the name of the interface that a RoCE port's default GID is of."""
+    """Return the name of the interface that a RoCE port's default GID belongs to."""
     return sys.text(f"{ibdev}/ports/{number}/gid_attrs/ndevs/0") or None
 
 
@@ -76,6 +76,6 @@ def _named(sys: Tree, name: str | None) -> Netdev | None:
 
 
 def _by_dev_port(sys: Tree, netdev: Netdev) -> int:
-    """An IPoIB child is on its parent's port. Older drivers count ports in `dev_id`."""
+    """Return an interface's port number. An IPoIB child has its parent's; older drivers use `dev_id`."""
     path = f"{os.path.dirname(netdev.path)}/{sys.text(f'{netdev.path}/parent') or netdev.name}"
     return 1 + (sys.number(f"{path}/dev_port") or sys.number(f"{path}/dev_id", 16) or 0)

@@ -42,7 +42,7 @@ class NvidiaGpus(Kind):
         return function.vendor == NVIDIA and function.pci_class >> 16 in (DISPLAY_CLASS, ACCELERATOR_CLASS)
 
     def state_without_events(self, host: Host) -> str:
-        """The GPUs that have MIG slices."""
+        """Return the names of the GPUs that have MIG slices."""
         proc = host.proc
         gpus = [name for name in proc.names(_PROC_SLICES) if name.startswith("gpu")] if proc else []
         return " ".join(sorted(gpu for gpu in gpus if proc and proc.names(f"{_PROC_SLICES}/{gpu}/mig")))
@@ -78,7 +78,10 @@ class NvidiaGpus(Kind):
 
 
 def _control_nodes(host: Host) -> tuple[Node, ...]:
-    """With those that nobody has made yet, but for nvidia-modeset, which compute jobs do without."""
+    """Return the nodes that all GPUs share, such as nvidiactl, even if /dev does not have them yet.
+
+    nvidia-modeset counts only if it exists, because compute jobs do not need it.
+    """
     expected = nvidia_nodes(host.proc)
     expected.pop("nvidia-modeset", None)
     known = {**expected, **host.dev_nodes("")}
@@ -86,7 +89,7 @@ def _control_nodes(host: Host) -> tuple[Node, ...]:
 
 
 def sliced_minors(nodes: Set[int], proc: Tree | None) -> set[int]:
-    """The minors of the GPUs that these nodes give a MIG slice of."""
+    """Return the minors of the GPUs of which these nodes grant a MIG slice."""
     major = char_majors(proc).get("nvidia-caps")
     caps = {os.minor(node) for node in nodes if os.major(node) == major}
     if not (caps and proc and proc.exists(_MIG_MINORS)):

@@ -32,7 +32,7 @@ class NvSwitches(Kind):
                 group="nvswitches",
                 key=function.address,
                 function=function,
-                # Nothing joins a switch to its minor. This guess by PCI order is good for all or none only.
+                # Nothing tells a switch's minor. This guesses by PCI order, so grant all switches or none.
                 nodes=node(number, number),
                 shared_nodes=node("ctl", _CONTROL_MINOR),
                 proc_folder=f"{_PROC_SWITCHES}/{function.address}",

@@ -1,4 +1,4 @@
-"""What lies in a physical function's folder and yet is another's: sub-functions, and representors.
+"""Finds sub-functions and representors, which lie in a PF's folder but belong to other adapters.
 
 In switchdev mode a PF holds a representor for each VF and sub-function: an interface that is the end of that
 function's wire in the card's switch.
@@ -31,7 +31,7 @@ def subfunctions(sys: Tree, physical: Function) -> dict[str, str]:
 
 
 def representors(sys: Tree, physical: Function, functions: Mapping[str, Function]) -> dict[str, str]:
-    """Return the adapter key of what each of a PF's representors stands for, by the representor's folder."""
+    """Return, by a representor's folder, the key of the adapter that it stands for."""
     names = sys.names(net := f"{physical.path}/net")
     if len(names) < 2:
         return {}

@@ -41,12 +41,12 @@ class VerbsAdapters(Kind):
     dev_folders = ("infiniband",)
 
     def claims(self, function: Function) -> bool:
-        """A ConnectX's DMA function is of another class: see `connectx`."""
+        """Claim fabric adapters. A ConnectX's DMA function has another class; see `connectx.py`."""
         connectx = function.vendor == MELLANOX and function.pci_class >> 16 == NETWORK_CLASS
         return is_efa(function) or connectx or function.pci_class >> 8 in _FABRIC_CLASSES
 
     def find(self, scan: PciScan) -> list[Adapter]:
-        """In PCI order, then software devices, then bare functions."""
+        """Return the adapters in PCI order, then software devices, then functions that have no adapter."""
         sys, functions = scan.host.sys, scan.functions
         paths = set(scan.members)
         # Some captures lack the class folders, so look below the functions too.
@@ -90,7 +90,7 @@ class VerbsAdapters(Kind):
         ]
 
     def with_link_states(self, sys: Tree, adapter: Adapter) -> Adapter:
-        """The driver asks the card's firmware for these."""
+        """Read each port's state and rate. This may block, because the driver asks the card's firmware."""
         ports = []
         for port in adapter.ports:
             with sys.folder(f"{adapter.path}/ports/{port.number}") as folder:
@@ -111,7 +111,7 @@ class _AdapterReader:
     switches: Container[str]  # the folders of the functions that have representors
 
     def read(self, name: str, path: str, nodes: _Nodes) -> Adapter | None:
-        """None if it, or its function, went away meanwhile."""
+        """Return the adapter at `path`, or None if it or its function went away meanwhile."""
         sys, address = self.sys, address_above(path)
         numbers = sorted(int(n) for n in sys.names(f"{path}/ports") if n.isascii() and n.isdigit())
         if address:
@@ -123,11 +123,13 @@ class _AdapterReader:
             ports = [dataclasses.replace(port, vport=self._is_vport(path, port)) for port in ports]
         with sys.folder(path) as folder:
             guid, inode = folder.text("node_guid") or None, folder.inode()
-        key = _key(sys, _parent(path), name, guid) + ("" if address else _twin_mark(sys, path, ports))
+        key = _key(sys, _parent(path), name, guid) + (
+            "" if address else _software_key_suffix(sys, path, ports)
+        )
         return None if inode is None else self._adapter(key, name, folder.path, ports, nodes, guid, inode)
 
     def _is_mlx5(self, address: str | None) -> bool:
-        """Its Ethernet adapters have several ports only for vports or planes. mlx4's have two real ones."""
+        """Whether it is an mlx5 card, whose extra Ethernet ports are vports or planes. mlx4's are real."""
         function = self.functions.get(address or "")
         return function is not None and function.vendor == MELLANOX and function.device >= _FIRST_MLX5
 
@@ -136,7 +138,10 @@ class _AdapterReader:
         return unused and is_vport(self.sys, path, port.number, self.representors)
 
     def read_absent(self, name: str, nodes: _Nodes) -> Adapter | None:
-        """In exclusive mode an ibdev shows only in its own network namespace, but its nodes show in all."""
+        """Return an adapter of which only the nodes were found, or None if it has gone.
+
+        In exclusive mode an adapter shows only in its own network namespace, but its nodes show in all.
+        """
         sys_path = next(iter(nodes.values())).sys_path or ""
         parent = _parent(sys_path)
         path = f"{parent}/infiniband/{name}"
@@ -186,13 +191,16 @@ class _AdapterReader:
 
 
 def _find_nodes(sys: Tree, listed: Mapping[str, list[str]], vfs: Container[str]) -> dict[str, _Nodes]:
-    """By ibdev. `listed` holds the names in each folder such as `<parent>/infiniband_mad`."""
+    """Return each adapter's nodes, by its name.
+
+    `listed` holds the names in each folder such as `<parent>/infiniband_mad`.
+    """
     nodes: dict[str, _Nodes] = defaultdict(dict)
     for above, names in listed.items():
         parent, _, kind = above.rpartition("/")
         if kind == "infiniband":
             continue
-        # A VF has one ibdev and mostly one port. Not asking its nodes for them is felt with 1,000 VFs.
+        # A VF has one ibdev and mostly one port, so we skip reading those. With 1,000 VFs that saves time.
         known = listed.get(f"{parent}/infiniband", []) if parent in vfs else []
         matches = [match for name in names if (match := _NODE.fullmatch(name))]
         one_port = known and len({match[2] for match in matches}) == 1
@@ -206,7 +214,10 @@ def _find_nodes(sys: Tree, listed: Mapping[str, list[str]], vfs: Container[str])
 
 
 def _with_distinct_keys(adapters: list[Adapter]) -> dict[str, Adapter]:
-    """By key. A ConnectX-8 has a management ibdev beside its own."""
+    """Return the adapters by key. A function's second adapter gets its name added to its key.
+
+    A ConnectX-8 has such a second one, for management.
+    """
     adapters.sort(
         key=lambda a: (not a.address, pci_order(a.address or ""), not a.uverbs, len(a.name), a.name)
     )
@@ -233,8 +244,8 @@ def _key(sys: Tree, parent: str, name: str, guid: str | None) -> str:
     return address if parent.endswith(address) else switchdev.subfunction_key(sys, address, parent)
 
 
-def _twin_mark(sys: Tree, path: str, ports: Iterable[Port]) -> str:
-    """What tells software adapters of one GUID apart, whichever others exist.
+def _software_key_suffix(sys: Tree, path: str, ports: Iterable[Port]) -> str:
+    """Return a suffix that tells software adapters with one GUID apart, whichever others exist.
 
     A GUID comes from a MAC address, which a VLAN shares with its parent, and rxe with siw.
     """

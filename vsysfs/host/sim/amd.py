@@ -49,7 +49,7 @@ def write_amd(out: Writer, layout: Layout) -> None:
 
 
 def _write_topology(out: Writer, gpu_nodes: list[_GpuNode], hive_id: int) -> None:
-    """The CPUs come first. Each GPU node links to its CPU, and to every other GPU node."""
+    """Write KFD's nodes, the CPUs first. Each GPU node links to its CPU, and to every other GPU node."""
     host = out.description
     numbered = dict(enumerate(gpu_nodes, host.sockets))
     for socket in range(host.sockets):
@@ -75,7 +75,7 @@ def _write_topology(out: Writer, gpu_nodes: list[_GpuNode], hive_id: int) -> Non
 
 
 def _write_node(out: Writer, number: int, gpu_id: int, links: dict[int, int], facts: dict[str, int]) -> None:
-    """`links` holds the type of each link by the node that it leads to."""
+    """Write one KFD node. `links` holds the type of each link, by the node that it leads to."""
 
     def properties(folder: str, **values: int) -> None:
         out.attrs(folder, properties="\n".join(f"{key} {value}" for key, value in values.items()))

@@ -12,7 +12,10 @@ from vsysfs.host.sim.writer import Writer
 
 
 def write_cards(out: Writer, layout: Layout) -> list[Ibdev]:
-    """Writes all but the adapters. PFs get their names first, because VFs are made after boot."""
+    """Write the cards, and return their adapters, which are still to be written.
+
+    PFs get their names first, because VFs are made after boot.
+    """
     pfs = [function for function in layout.of(d.Nic) if not function.physfn]
     cards = [list(group) for _, group in itertools.groupby(pfs, lambda pf: pf.address[:-1])]
     adapters = [adapter for card in cards for adapter in _Card(out, card).write_pfs()]
@@ -68,7 +71,7 @@ class _Card:
         return adapters
 
     def write_children(self) -> list[Ibdev]:
-        """VFs and sub-functions."""
+        """Write the card's VFs and sub-functions, and return their adapters."""
         out, first = self.out, self.pfs[0]
         if not self.family.startswith("mlx"):
             return []

@@ -16,7 +16,7 @@ _CACHES = (
 
 
 def cpus_of(host: Description, node: int) -> list[int]:
-    """All of them for the node -1. Linux numbers every core's first thread before any second one."""
+    """Return a NUMA node's CPUs, or all for -1. Linux numbers every core's first thread before any second."""
     count = host.sockets * host.cores * host.threads
     return [cpu for cpu in range(count) if node in (-1, cpu // host.cores % host.sockets)]
 
@@ -26,7 +26,7 @@ def cpu_mask(host: Description, cpus: Sequence[int]) -> str:
 
 
 def write_cpus(out: Writer, gpu_nodes: Sequence[int]) -> None:
-    """`gpu_nodes` are the NUMA nodes that are GPUs' memory. They have no CPU."""
+    """Write the CPUs and NUMA nodes. `gpu_nodes` are the nodes that are GPUs' memory, and have no CPU."""
     host = out.description
     every = cpu_list(cpus_of(host, -1))
     out.attrs("devices/system/cpu", online=every, possible=every, present=every, offline="", kernel_max=8191)

@@ -21,7 +21,7 @@ class AmdGpu:
 
     partitions: Literal[1, 2, 4, 8] = 1
     device: int = 0x74A1
-    probed: int = 0  # the driver takes those with a lower number first, and KFD numbers them so
+    probed: int = 0  # the driver finds GPUs with a lower value first, and KFD numbers them in that order
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Gaudi:
     """An accelerator whose function is also an RDMA adapter."""
 
     ports: int = 2
-    #: Where its driver puts it: in class/accel, below the function or as a virtual device; or in its own.
+    #: Its place in sysfs: class/accel, below the function or as a virtual device; or class/habanalabs.
     nodes: Literal["accel", "virtual", "habanalabs"] = "accel"
 
 

@@ -7,7 +7,7 @@ from vsysfs.host.sim.writer import Writer
 
 
 def adapters(out: Writer, layout: Layout) -> list[Ibdev]:
-    """Return them with the names that udev makes from their addresses."""
+    """Return the EFAs' adapters, with the names that udev makes from their addresses."""
     found = []
     for function in layout.of(d.Efa):
         assert isinstance(function.card, d.Efa)

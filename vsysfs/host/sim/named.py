@@ -25,7 +25,7 @@ _BLUEFIELD_3 = 0xA2DC
 
 
 def _xeon(first_uncore: int, second_uncore: int, numa: int) -> tuple[Root, ...]:
-    """A socket's memory controllers, caches and power unit."""
+    """Return the root buses that hold a socket's memory controllers, caches and power unit."""
     memory = (Chipset(0x088000, 0x3250, 5), Chipset(0x088000, 0x3245, 3), Chipset(0x110100, 0x324A, 4))
     return (
         Root(first_uncore, integrated=memory, numa=numa),
@@ -76,7 +76,7 @@ def dgx2() -> Description:
         return Switch((NvSwitch(0x1AC2),) * 6, 0x10B5, 0x8725, tuple(numbers))
 
     def root(bus: int, numa: int, first: int, with_fabric: bool = False) -> Root:
-        """`first` is the bus of its first GPU."""
+        """Return a root bus with two pairs of GPUs. `first` is the bus of its first GPU."""
         cards: list[Card] = [pair(first), pair(first + 5), *([fabric(first + 10)] if with_fabric else [])]
         numbers = ((0x04, first - 2), (0x0C, first + 3), (0x10, first + 8))
         return Root(bus, (Switch(tuple(cards), 0x10B5, 0x9781, numbers),), numa=numa)
@@ -130,7 +130,7 @@ def b200() -> Description:
 
 
 def _grace_tray(product: str, socket: Callable[[int], Mapping[int, Card]]) -> Description:
-    """A tray of two Grace CPUs. `socket` gives one's cards by PCI domain, of which each has sixteen."""
+    """Return a tray of two Grace CPUs, with 16 PCI domains each. `socket` gives a CPU's cards by domain."""
     roots = tuple(
         Root(0, (card,), numa=numa, domain=0x10 * numa + domain)
         for numa in (0, 1)

@@ -15,7 +15,7 @@ def write_netdev(
     port: int = 0,
     addressed: bool = False,
 ) -> str:
-    """Gives its folder. Without `mbps` it has no link."""
+    """Write a network interface, and return its folder. Without `mbps` it has no link."""
     index = 1 + out.next("ifindex")
     path = out.class_device("net", name, parent, uevent=[f"INTERFACE={name}", f"IFINDEX={index}"])
     kind = _LOOPBACK if name == "lo" else _INFINIBAND if len(address) == 20 else _ETHERNET

@@ -1,4 +1,4 @@
-"""What every PCI function has, and each place outside its folder that names it."""
+"""Writes each PCI function's files, and the links and folders elsewhere in /sys that name it."""
 
 from vsysfs.host.config_space import config_header
 from vsysfs.host.cpu_sets import cpu_list
@@ -159,7 +159,7 @@ def _write_sriov(out: Writer, pf: Placed) -> None:
 
 
 def _write_switch_links(out: Writer, layout: Layout) -> None:
-    """Broadcom's module, which NCCL reads, pairs the virtual switches of one chip."""
+    """Write the folders in which Broadcom's module pairs one chip's virtual switches. NCCL reads them."""
     broadcom = (switch for switch in layout.of(d.Switch) if switch.vendor == 0x1000)
     tops = [switch for switch in broadcom if switch.bus.bridge and not switch.bus.bridge.bus.bridge]
     if len(tops) > 1:
@@ -170,7 +170,7 @@ def _write_switch_links(out: Writer, layout: Layout) -> None:
 
 
 def write_device_link(out: Writer, supplier: Placed, consumer: Placed) -> None:
-    """A dependency in power management. Its names carry both addresses, and its folder is virtual."""
+    """Write a power-management link between two functions. It is virtual, and its names hold addresses."""
     path = out.class_device("devlink", f"pci:{supplier.address}--pci:{consumer.address}", None)
     out.attrs(path, status="active", runtime_pm=1)
     out.link(f"{path}/supplier", supplier.path)

@@ -1,4 +1,4 @@
-"""What passes through every view: disks, the console, plain NICs, DMI and firmware."""
+"""Writes the devices that every view shows: disks, the console, plain NICs, DMI and firmware."""
 
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ def write_drm(out: Writer, parent: str, *, renders: bool = False) -> DrmMinors:
 
 
 def write_peripherals(out: Writer, layout: Layout) -> list[Ibdev]:
-    """Gives the software adapters on plain NICs."""
+    """Write the consoles, disks and plain NICs. Return the software adapters on those NICs."""
     for number, vga in enumerate(layout.of(d.BmcVga)):
         write_drm(out, vga.path)
         out.class_device("graphics", f"fb{number}", vga.path, (f"fb{number}", 29, number))

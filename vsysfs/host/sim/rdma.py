@@ -57,7 +57,7 @@ def write_rdma(out: Writer, adapters: list[Ibdev]) -> None:
 
 
 def _write_nodes(out: Writer, adapter: Ibdev, number: int) -> None:
-    """The fixed major has room for 32 adapters and 64 ports."""
+    """Write an adapter's nodes. The fixed major has room for 32 adapters and 64 ports; others get another."""
     rdev = (_MAJOR, 192 + number) if number < 32 else (_DYNAMIC_VERBS, number - 32)
     if adapter.verbs:
         name = f"uverbs{number}"

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from vsysfs.host import manifest
 from vsysfs.host.sim.description import Description
 
-#: In every file that only root may read, and in `config` past its header: a leak is easy to search for.
+#: This fills every file that only root may read, and `config` past its header, so that tests can find a leak.
 ROOT_ONLY = b"<root-only>"
 
 
@@ -21,7 +21,7 @@ def shuffled(count: int) -> list[int]:
 
 
 class Writer:
-    """Paths are relative to sys/."""
+    """Writes the files of one simulated host. Paths are relative to its sys/."""
 
     def __init__(self, folder: str, description: Description) -> None:
         self.description = description
@@ -54,7 +54,7 @@ class Writer:
         return str(uuid.UUID(bytes=self.unique(label, 16)))
 
     def mac(self) -> bytes:
-        """A new one on each call, from one block, as a vendor gives them out."""
+        """Return a new MAC address. They all come from one block, as a vendor's do."""
         serial = int.from_bytes(self.unique("mac", 2)) << 7
         return b"\xa0\x88\xc2" + (serial + self.next("mac")).to_bytes(3)
 
@@ -78,7 +78,7 @@ class Writer:
             os.close(fd)
 
     def text(self, path: str, value: object, mode: int = 0o444) -> None:
-        """None makes an attribute that opens, and then reads EINVAL."""
+        """Write one attribute. With the value None it opens, but reading it gives EINVAL."""
         if value is None:
             self._read_errors[path] = errno.EINVAL
         self.binary(path, b"" if value is None else f"{value}\n".encode(), mode)
@@ -88,7 +88,7 @@ class Writer:
             self.text(f"{folder}/{name}", value)
 
     def settings(self, folder: str, /, **values: object) -> None:
-        """Attributes that root may write."""
+        """Write attributes that root may change."""
         for name, value in values.items():
             self.text(f"{folder}/{name}", value, 0o644)
 
@@ -104,7 +104,7 @@ class Writer:
         self.text(f"../proc/{path}", "\n".join(lines))
 
     def link(self, path: str, target: str) -> None:
-        """As in sysfs, the text always ends with the target's name, even if that is a folder above."""
+        """Write a relative link. As in sysfs, it ends with the target's name, even for a folder above."""
         folder = path.rpartition("/")[0]
         self.mkdir(folder)
         self.mkdir(target)
