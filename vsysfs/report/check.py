@@ -12,22 +12,27 @@ from vsysfs.report.survey import Survey, surveyed_with
 
 
 class Checked(NamedTuple):
-    survey: Survey  # whose host has been closed
+    """What `check` found on one host."""
+
+    survey: Survey  # its host is closed by now, so only its inventory and policy can be read
     views: Sequence[Preview]
     warnings: Sequence[PolicyWarning]
 
 
 def check_policy(policy: Policy, host_spec: str | None, only_view: str | None) -> Checked:
-    """Raises BadInput if the host cannot be read, or lacks a device that the policy names."""
+    """Work out each view's devices on a host, and the warnings about them.
+
+    Raises BadInput if the host cannot be read, or lacks a device that the policy names.
+    """
     with surveyed_with(host_spec, policy) as survey:
-        survey.allowed()  # a policy with no view can still name a device that is not there
+        survey.allowed()  # checks `limit`, which can name a missing device even if there is no view
         views = preview_views(survey, only_view)
         rules = [view.rule for view in views if not view.for_other_nodes]
         return Checked(survey, views, [*rule_warnings(survey, rules), *device_warnings(survey, views)])
 
 
 def check_fleet(policy: Policy, host_specs: Sequence[str], only_view: str | None) -> dict[str, Checked | str]:
-    """Return, by host, what was found or else why the policy does not hold there."""
+    """Check a policy on several hosts. Return, by host, what was found or else the error message."""
     found: dict[str, Checked | str] = {}
     for spec in dict.fromkeys(host_specs):
         try:

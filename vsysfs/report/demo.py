@@ -84,18 +84,21 @@ def _start_mount(policy: Path, top: Path, host: str) -> subprocess.Popen[bytes]:
 def _wait_until_ready(mount: subprocess.Popen[bytes], top: Path) -> None:
     assert mount.stdout
     if not mount.stdout.readline():
-        last_words = Path(f"{top}.log").read_text().splitlines() or ["`vsysfs mount` ended without a word"]
+        last_words = Path(f"{top}.log").read_text().splitlines() or ["`vsysfs mount` ended with no message"]
         raise Failure(last_words[-1].removeprefix("vsysfs: "))
 
 
 @contextmanager
 def _stopped_by_signals() -> Iterator[list[subprocess.Popen[bytes]]]:
-    """Yield a list for processes. A signal stops them, and ends the program once the block is left."""
+    """Yield a list for the caller's child processes.
+
+    A signal terminates those at once, but ends this program only after the block has cleaned up.
+    """
     received: list[int] = []
     processes: list[subprocess.Popen[bytes]] = []
 
     def on_signal(number: int, _: object) -> None:
-        # An exception from here could strike between making something and arranging its removal.
+        # Raise nothing here: it could come after a folder or mount is made and before its cleanup is set up.
         received.append(number)
         for process in processes:
             process.terminate()

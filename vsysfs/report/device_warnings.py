@@ -1,4 +1,4 @@
-"""`check`'s warnings about the devices that views get: valid, and yet probably not meant."""
+"""The warnings of `vsysfs check` about devices that a view gets, but probably was not meant to get."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -20,7 +20,8 @@ from vsysfs.report.survey import Survey
 
 
 def device_warnings(survey: Survey, views: Sequence[Preview]) -> Iterator[PolicyWarning]:
-    settled = [view for view in views if view.settled]  # no other is known to share a device, or to lack one
+    # Only of these views do we know now which devices they will share or lack.
+    settled = [view for view in views if view.settled]
     yield from _shared(survey, settled)
     for view in settled:
         yield from _empty(view)
@@ -81,6 +82,7 @@ def _far(survey: Survey, view: Preview, ports: Sequence[Port]) -> Iterator[Polic
 
 
 def _nearest(survey: Survey, gpu: Listed, ports: Iterable[Port]) -> tuple[Distance, Port] | None:
+    """Return the GPU's nearest port that carries data, with its distance. One that is up wins a tie."""
     ports = filter(carries_data, ports)
     measured = [(distance, port) for port in ports if (distance := survey.distance(gpu, port))]
     return min(measured, key=lambda pair: (pair[0], is_down(pair[1])), default=None)

@@ -1,6 +1,7 @@
 """The devices that reports list, and what they call them. An adapter is listed as its ports.
 
-All that the reports know of NVSwitches and IMEX channels is here. A new kind of GPU or adapter needs nothing.
+The reports' only knowledge of NVSwitches and IMEX channels is in this module. A new kind of GPU or adapter
+needs no change here.
 """
 
 import re
@@ -9,7 +10,7 @@ from vsysfs.host.inventory import BARE, Adapter, Device, Function, Gpu, Inventor
 from vsysfs.policy.assignment import Assignment
 
 Listed = Device | Port
-#: One and many of the PCI devices that have no names of their own, by `Device.group`.
+#: The singular and the plural for PCI devices that have no names of their own, by `Device.group`.
 NOUNS = {"nvswitches": ("NVSwitch", "NVSwitches")}
 _USES = {Use.NVLINK_BRIDGE: "NVLink bridge", Use.MANAGEMENT: "management", Use.NO_UVERBS: "no uverbs"}
 
@@ -26,7 +27,7 @@ def listed_ports(inventory: Inventory) -> list[Port]:
 
 
 def bare_ports(inventory: Inventory) -> list[Port]:
-    """Return what stands for each RDMA function that has no port."""
+    """Return a placeholder port for each RDMA function that has no port, such as one bound to VFIO."""
     return [port for port in inventory.ports if port.number == BARE and port.adapter.function]
 
 
@@ -45,17 +46,18 @@ def held_devices(assignment: Assignment, inventory: Inventory) -> list[Listed]:
 
 
 def fabric_of(assignment: Assignment) -> dict[str, list[str] | list[int]]:
-    """Return what a view holds besides GPUs and ports, by the key of a policy."""
+    """Return a view's NVSwitches and IMEX channels, under the keys that a policy uses for them."""
     return {"nvswitches": sorted(assignment.nvswitches), "imex_channels": sorted(assignment.imex_channels)}
 
 
 def names_in(assignment: Assignment, inventory: Inventory) -> list[str]:
-    """Return the names of all that is assigned, listed or not."""
+    """Return the name of each assigned device, including the IMEX channels, which reports do not list."""
     channels = [f"channel{number}" for number in sorted(assignment.imex_channels)]
     return [*map(name_of, held_devices(assignment, inventory)), *channels]
 
 
 def is_bare(device: Listed) -> bool:
+    """Whether this is one of the placeholders that `bare_ports` returns."""
     return isinstance(device, Port) and device.number == BARE
 
 
@@ -64,7 +66,7 @@ def carries_data(device: Listed) -> bool:
 
 
 def note_on(port: Port) -> str:
-    """Return what a port is, if it is no ordinary one."""
+    """Return a label such as "VF" or "NVLink bridge" for a special port, or "" for an ordinary one."""
     if port.use is not Use.DATA and not is_bare(port):
         return _USES.get(port.use, port.use.value)
     return "VF" if port.adapter.vf else "Data Direct" if port.adapter.dma else ""

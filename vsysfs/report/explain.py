@@ -21,7 +21,7 @@ _MAX_PATH = 4096
 
 @dataclass(frozen=True)
 class Step:
-    """A view's answer about one path that has no link above it."""
+    """A view's answer about one path, in which only the last name may be a link."""
 
     path: str  # such as "sys/class/net"
     state: str
@@ -72,7 +72,10 @@ def explain_in_own_job(path: str) -> list[Step]:
 
 
 def _walk_to_device(on_host: str, ask: Callable[[str], Step]) -> list[Step]:
-    """Walk to a device's folder on the host or, if `rebuild_pci` has moved that, by way of its function."""
+    """Walk to a device's folder, given its path on the host.
+
+    If `rebuild_pci` has moved the folder, reach it through its function's link in /sys/bus/pci/devices.
+    """
     steps, address = walk(on_host, ask), address_above(on_host)
     if steps[-1].mode is None and address:
         moved = walk(f"/sys/bus/pci/devices/{address}{on_host.rpartition(address)[2]}", ask)
@@ -85,7 +88,10 @@ def _is_device(text: str) -> bool:
 
 
 def walk(path: str, ask: Callable[[str], Step]) -> list[Step]:
-    """Return a step for each link on the way to `path`, and last the answer. `ask` gives a view's verdict."""
+    """Follow `path`, and return a step for each link on the way and a last one with the answer.
+
+    `ask` returns the view's answer about one path.
+    """
     if len(path) >= _MAX_PATH:
         raise BadInput(f"a path has at most {_MAX_PATH - 1} characters")
     links: list[Step] = []
@@ -130,7 +136,11 @@ def _left_view(asked: str, reached: str, links: list[Step]) -> list[Step]:
 
 
 def _with_deeper_reason(stop: Step, rest: list[str], ask: Callable[[str], Step]) -> Step:
-    """Return the deepest hidden step: the kernel stops at a bridge, but a policy names what is behind it."""
+    """Return the deepest hidden step on the rest of the path, or else `stop`.
+
+    The kernel would stop at a hidden bridge. The useful reason is that of the device behind it, because
+    policies name devices.
+    """
     names = [name for name in rest if name not in ("", ".")]
     if stop.state != "hidden" or ".." in names:
         return stop

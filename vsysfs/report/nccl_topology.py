@@ -32,7 +32,7 @@ def topology_for(file: Path, host: str | None, policy: Path | None, view: str | 
         warnings.append(f"{file} does not list {names}; NCCL will place them by /sys")
     if other_ports:
         remedy = f"add to {policy}: topology: {file.absolute()}"
-        warnings.append(f"`nearest` would choose other ports by this file; {remedy}")
+        warnings.append(f"`nearest` would choose other ports if it went by this file; {remedy}")
     if not needed:
         warnings.append("the view has no GPU and no RDMA port on the PCI bus")
     xml = cut(topology, [address for _, address in places if address not in missing])

@@ -24,17 +24,21 @@ class PolicyWarning:
 
 @dataclass(frozen=True)
 class Preview:
+    """One view of a policy, with the devices that it would get."""
+
     rule: ViewRule
     #: What `mount` or `run` would give here and now. A view that skips gets nothing.
     assignment: Assignment
     devices: Sequence[Listed]
-    #: For "gpus" and "rdma", if only a container or a job can tell: what it will be.
+    #: A description of "gpus" and of "rdma", for each that a container's grant or a job's variables decide.
     depends: Mapping[str, str]
-    #: Its `hostname` is not this node's or, on a replayed host, may not be, and its devices are not there.
+    #: The view's `hostname` does not match this node. A replayed host's name is not known, so there this
+    #: means that the view has a `hostname` and names devices that the host lacks.
     for_other_nodes: bool = False
 
     @property
     def among_granted(self) -> bool:
+        """Whether a container gets only those of the view's devices that its runtime granted."""
         return self.rule.match is not None and not self.rule.grant and not self.rule.skip
 
     @property
@@ -50,7 +54,7 @@ class Preview:
 def preview_views(survey: Survey, only: str | None) -> list[Preview]:
     rules = [rule for rule in survey.policy.views if only in (None, rule.name)]
     if only is not None and not rules:
-        survey.assign(only)  # fails, with the names that there are
+        survey.assign(only)  # raises BadInput, which lists the policy's views
     return [_preview(survey, rule) for rule in rules]
 
 
@@ -64,7 +68,7 @@ def _preview(survey: Survey, rule: ViewRule) -> Preview:
     except BadInput as error:
         if survey.host.live or not rule.hostnames:
             raise
-        return _for_other_nodes(rule, f"it fails here, should its `hostname` match: {error}")
+        return _for_other_nodes(rule, f"if its `hostname` matches this host, it fails: {error}")
     return Preview(rule, assignment, survey.held(assignment), _depends(rule))
 
 

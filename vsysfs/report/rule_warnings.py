@@ -1,4 +1,4 @@
-"""`check`'s warnings about parts of a policy that do not take effect as they are written."""
+"""The warnings of `vsysfs check` about parts of a policy that do not take effect as they are written."""
 
 import difflib
 import re
@@ -88,7 +88,7 @@ def _rebuilt_apart(survey: Survey, views: Sequence[ViewRule]) -> Iterator[Policy
 
 
 def _candidates(survey: Survey, rule: Selection) -> dict[str, str]:
-    """Return, by name, the PCI place of each GPU and port that the rule's `nearest` may have to weigh."""
+    """Return, by name, the PCI address of each GPU and port that the rule's `nearest` may compare."""
     chosen = _widest(survey, rule, _without_nearest(_for_any_job(rule)))
     weighed = [d for d in survey.held(chosen) if isinstance(d, Gpu | Port) and not is_bare(d)]
     places = {name_of(device): place_of(device) for device in weighed}
@@ -128,7 +128,8 @@ def _shadowed(survey: Survey, view: ViewRule) -> Iterator[PolicyWarning]:
     views = survey.policy.views
     earlier = views[: [other.name for other in views].index(view.name)]
     takers = shadowed_by(view, earlier)
-    # A privileged container is mostly left alone anyway, so a `skip` is there for the others.
+    # `takers` is keyed by whether a container is privileged. Those are mostly left alone anyway, so a `skip`
+    # view has lost its purpose once earlier views take all of its other containers.
     if first := takers.get(False, takers.get(True)):
         whole = all(takers.values())
         names = tuple(dict.fromkeys(name for some in takers.values() for name in some)) if whole else first
@@ -151,7 +152,10 @@ def _no_step(survey: Survey) -> Iterator[PolicyWarning]:
 
 
 def _privileged_under_limit(survey: Survey) -> Iterator[PolicyWarning]:
-    """Warn that a limit gives a view to privileged containers that no view asked for."""
+    """Warn that a limit also hides devices from privileged containers.
+
+    There is no warning if one view matches them all, or if `unmatched` is `skip`.
+    """
     policy = survey.policy
     every_one = ViewRule(name="any").model_copy(update={"match": Match(privileged=True)})
     if policy.limit and policy.unmatched != "skip" and not shadowed_by(every_one, policy.views)[True]:
@@ -179,7 +183,10 @@ def _limited(survey: Survey, view: ViewRule) -> Iterator[PolicyWarning]:
 
 
 def _exclude_typos(rule: Selection, inventory: Inventory) -> Iterator[tuple[str, str]]:
-    """Yield each name that excludes nothing, with the one that it nearly is. Another host's is no typo."""
+    """Yield each name in `exclude` that matches nothing, with the device's name that it resembles.
+
+    A name that resembles none is left out, because it may be meant for another kind of host.
+    """
     for name in getattr(rule.gpus, "exclude", ()):
         if name.startswith("GPU-") and not gpus_named(name, inventory):
             starts = [gpu.uuid[: len(name)] for gpu in inventory.gpus if gpu.uuid]
@@ -192,11 +199,12 @@ def _exclude_typos(rule: Selection, inventory: Inventory) -> Iterator[tuple[str,
 
 
 def _like(name: str, known: Sequence[str]) -> list[str]:
+    """Return the known names of which `name` may be a misspelling, as MLX5_0 and mlx5-0 are of mlx5_0."""
     known = [other for other in known if ":" in name or ":" not in other]
     pattern = name.lower().translate(_LOOK_ALIKE)
     if alike := [other for other in known if fnmatchcase(other.lower().translate(_LOOK_ALIKE), pattern)]:
         return alike
-    if as_address(name) or as_address(name.rpartition(":")[0]):  # its letters are digits too
+    if as_address(name) or as_address(name.rpartition(":")[0]):  # its letters are hex digits
         return []
     # Other digits make another device: mlx5_12 is no typo for mlx5_1.
     same_digits = [other for other in known if re.findall(r"\d+", other) == re.findall(r"\d+", name)]
@@ -204,11 +212,12 @@ def _like(name: str, known: Sequence[str]) -> list[str]:
 
 
 def _assign(survey: Survey, view: ViewRule, limit: Limit | None) -> Assignment:
+    """Return what a view would get as the policy's only one, under the widest form of `limit`."""
     return survey.with_policy(views=(view,), limit=limit and _for_any_job(limit)).assign(None)
 
 
 def _for_any_job(rule: _Rule) -> _Rule:
-    """Return the rule without what a job's variables decide."""
+    """Return the rule without its `from` sources, so that it selects all that any job could get."""
     filters = {key: _without_source(rule, key) for key in rule.sources}
     wide = rule.model_copy(update=filters)
     return wide.model_copy(update={"rdma": _without_nearest(wide)}) if filters else rule

@@ -11,12 +11,15 @@ from vsysfs.base.processes import namespace
 from vsysfs.base.protocol import Op
 from vsysfs.base.runtime_dir import SYSTEM, default_runtime_dir
 
-_KEEPER_SECONDS = 7  # it gives up on the filesystem after 5
-_BRIEF_SECONDS = 5  # for the worker, once something is known to be wrong
+_KEEPER_SECONDS = 7  # longer than the 5 s that the keeper waits for the filesystem
+_BRIEF_SECONDS = 5  # how long to wait for the worker once something is known to be wrong
 
 
 def own_step_status() -> dict[str, Any] | None:
-    """Return the Slurm step of a user who has no daemon of their own, or None for anyone else."""
+    """Return the status of the Slurm step that this process is in.
+
+    Return None outside a step, for root, and for a user who runs a daemon of their own.
+    """
     folder = default_runtime_dir()
     if folder == SYSTEM or Path(folder, control.WORKER_SOCKET).exists():
         return None
@@ -26,7 +29,7 @@ def own_step_status() -> dict[str, Any] | None:
 
 
 def only_of_job(report: dict[str, Any], job: str) -> dict[str, Any]:
-    """Return a daemon's status without the containers that are no steps of a Slurm job."""
+    """Return a daemon's status with only the steps of one Slurm job."""
     steps = {
         kind: [step for step in report.get(kind, ()) if step["id"].startswith(f"{job}.")]
         for kind in ("views", "audited", "skipped", "detached")
@@ -39,7 +42,7 @@ def only_of_job(report: dict[str, Any], job: str) -> dict[str, Any]:
 
 
 def daemon_status(folder: Path, own: bool) -> dict[str, Any]:
-    """Ask the keeper and the worker.
+    """Ask the keeper and the worker, and return what `status --json` prints.
 
     "serving" says that both answer, and the filesystem too; with `own`, also that the daemon is this
     container's, and ready. "healthy" says that the daemon has no fault besides.

@@ -22,6 +22,8 @@ from vsysfs.report.devices import Listed, held_devices, place_of
 
 @dataclass(frozen=True)
 class Survey:
+    """A host, the devices that were found on it, and the policy to apply to them."""
+
     host: Host
     inventory: Inventory
     policy: Policy
@@ -30,7 +32,7 @@ class Survey:
         return assign_view(self.policy, view, self.host, self.inventory, os.environ)
 
     def allowed(self) -> Assignment:
-        """Return all that the policy's `limit` leaves."""
+        """Return all the devices that the policy's `limit` allows."""
         return assign_limit(self.policy, self.host, self.inventory, os.environ)
 
     def held(self, assignment: Assignment) -> list[Listed]:
@@ -59,6 +61,7 @@ def simulator_hint(host_spec: str | None) -> Iterator[None]:
 
 @contextmanager
 def surveyed(host_spec: str | None, policy_path: Path | None) -> Iterator[Survey]:
+    """Load a policy, and open and scan a host. None stands for this machine, or for an empty policy."""
     with surveyed_with(host_spec, load_policy(policy_path) if policy_path else Policy()) as survey:
         yield survey
 
@@ -73,7 +76,10 @@ def surveyed_with(host_spec: str | None, policy: Policy) -> Iterator[Survey]:
 def chosen_view(
     host_spec: str | None, policy_path: Path | None, view: str | None
 ) -> Iterator[tuple[Survey, Assignment]]:
-    """Yield a policy's view or, with no policy, all that /sys shows: inside a view, that is the view."""
+    """Yield the survey, and the devices of a policy's view.
+
+    With no policy, those are all the devices that /sys shows. Inside a view, that is the view's own.
+    """
     if view is not None and policy_path is None:
         raise BadInput("--view names a view of a policy: give the policy file too")
     with surveyed(host_spec, policy_path) as survey:

@@ -30,7 +30,11 @@ def _is_ours(host: Host, gid: Gid) -> bool:
 
 
 def has_address(netdev: str, address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
-    """Whether a socket binds to the address here. The name alone would not do: every container has `eth0`."""
+    """Whether this network namespace has both the interface and the address.
+
+    It tries to bind a socket to the address. The interface's name alone would not tell, because every
+    container has an `eth0`.
+    """
     try:
         scope = socket.if_nametoindex(netdev)
         with socket.socket(

@@ -25,9 +25,10 @@ def variables_for(host: Host, devices: Sequence[Listed]) -> tuple[dict[str, str]
 
 
 def task_prolog_lines(variables: Mapping[str, str], env: Mapping[str, str]) -> list[str]:
-    """Return what a TaskProlog prints to give a task with `env` those variables that its user has not set.
+    """Return the lines with which a TaskProlog sets `variables` in a task whose environment is `env`.
 
-    A step inherits what the prolog set for its batch script, whose ports may be others. Those are replaced.
+    A variable that the job's user has set is left alone. A step also inherits what the prolog set for its
+    batch script, which may have other ports, so those values are replaced or unset.
     """
     users = chosen_by_user(env)
     settings = [f"{name}={value}" for name, value in variables.items() if name not in users]
@@ -48,7 +49,7 @@ def _is_unfit(port: Port) -> bool:
 
 
 def _for_libfabric(ports: Sequence[Port]) -> dict[str, str]:
-    """Name the adapters to each provider, and name the provider if the choice leaves no port out."""
+    """Return the variables that list each provider's adapters, and FI_PROVIDER if one serves them all."""
     providers = {port.adapter.name: KIND_NAMED[port.adapter.kind].provider(port.adapter) for port in ports}
     used = list(dict.fromkeys(providers.values()))
     values = {"FI_PROVIDER": used[0].name} if len(used) == 1 and used[0] else {}
@@ -58,15 +59,16 @@ def _for_libfabric(ports: Sequence[Port]) -> dict[str, str]:
 
 
 def _for_verbs(host: Host, ports: Mapping[str, Port]) -> tuple[dict[str, str], list[str]]:
-    """RCCL reads NCCL's variables."""
+    """Return the variables for NCCL and UCX, and any warnings. RCCL reads NCCL's variables too."""
     if not ports:
-        # Unset or empty would mean every port to NCCL. UCX needs some device left, or it loses TCP as well.
+        # NCCL uses every port if its variable is unset or empty. UCX must be given the network interfaces,
+        # or it loses TCP as well.
         values = {"NCCL_IB_HCA": "=none", "UCX_NET_DEVICES": ",".join(_tcp_devices(host))}
         return values, []
     # Without "=", NCCL takes mlx5_1 to mean mlx5_10 too.
     values = {"NCCL_IB_HCA": "=" + ",".join(ports), "UCX_NET_DEVICES": ",".join(ports)}
     roce = {name: port for name, port in ports.items() if is_roce(host, port)}
-    # The libraries pass over a port that is down, such as a spare, so it has no say.
+    # The libraries skip a port that is down, such as a spare, so the index need not suit that one.
     tables = {name: usable_gids(host, port) for name, port in roce.items() if port.state != "DOWN"}
     index, warnings = _shared_index(tables)
     if index is not None:
@@ -77,7 +79,7 @@ def _for_verbs(host: Host, ports: Mapping[str, Port]) -> tuple[dict[str, str], l
 
 
 def _tcp_devices(host: Host) -> list[str]:
-    # UCX passes over bridges, and warns of each name that it passes over.
+    # Leave out bridges, because UCX cannot use them and would warn of each.
     return sorted({"lo"} | {n for n in host.addressed() if not host.sys.names(f"class/net/{n}/bridge")})
 
 

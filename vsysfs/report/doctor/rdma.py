@@ -1,4 +1,4 @@
-"""Whether jobs can use the host's RDMA ports at full speed."""
+"""Checks whether jobs can use the host's RDMA ports at full speed."""
 
 import resource
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from vsysfs.report.usable_gids import is_roce, usable_gids
 
 
 def check_rdma(host: Host, inventory: Inventory, memlock: int) -> Iterator[Finding]:
-    # Comes first: in exclusive mode, an adapter that is missing may only be in another namespace.
+    # This comes first, because in exclusive mode a missing adapter may just be in another namespace.
     yield from _namespace_mode(host)
     if not inventory.adapters:
         remedy = "If the host has one, load its driver: modprobe mlx5_ib, or the like."

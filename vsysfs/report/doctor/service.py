@@ -1,4 +1,4 @@
-"""Whether containers reach a healthy daemon. `root` is the folder that holds etc/ and var/."""
+"""Checks whether containers reach a healthy daemon. `root` is the folder that holds etc/ and var/."""
 
 import os
 import shlex
@@ -28,7 +28,7 @@ class EngineState(NamedTuple):
 
 
 def engine_states(root: Path) -> Iterator[EngineState]:
-    """Yield each engine that is installed or wired under `root`. A user has only their Podman."""
+    """Yield each engine under `root` that is installed or has our hook. For a user, only Podman counts."""
     setup = Setup(Files(root), rootless=os.geteuid() != 0)
     for name, engine in ENGINES.items():
         if engine.program is None or (setup.rootless and name != "podman"):

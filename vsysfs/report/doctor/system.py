@@ -1,4 +1,7 @@
-"""Whether this kernel and this user can serve views. `root` is the folder that holds dev/ and proc/."""
+"""Checks whether this kernel and this user can serve views.
+
+`root` is the folder that holds dev/ and proc/.
+"""
 
 import os
 import re
@@ -12,7 +15,7 @@ from vsysfs.host.inventory import Inventory
 from vsysfs.host.tree import Host
 from vsysfs.report.doctor.finding import Finding
 
-#: Settings under /proc/sys that forbid user namespaces: the value that does, and the way out.
+#: Each setting under /proc/sys that can forbid user namespaces, with the value that does so and the remedy.
 _NAMESPACE_SWITCHES = (
     ("user.max_user_namespaces", "0", "sysctl -w user.max_user_namespaces=15000"),
     ("kernel.unprivileged_userns_clone", "0", "sysctl -w kernel.unprivileged_userns_clone=1"),
@@ -107,7 +110,10 @@ def _fusermount(search_path: str | None) -> Finding:
 
 
 def _may_mount_in_user_namespace() -> bool:
-    """Try it in a child. AppArmor lets the namespace be made, and then withholds its capabilities."""
+    """Whether a child process gets the right to mount in a new user namespace.
+
+    That the namespace can be made proves nothing: AppArmor allows that, and then withholds its capabilities.
+    """
     if pid := os.fork():
         return os.waitpid(pid, 0)[1] == 0
     allowed = False
@@ -119,6 +125,7 @@ def _may_mount_in_user_namespace() -> bool:
 
 
 def forbidden_namespaces(root: Path) -> Finding:
+    """Return the warning that user namespaces do not work, with the setting to blame if there is one."""
     message = "This user cannot mount in a user namespace, so `vsysfs run` needs root"
     for name, forbidding, remedy in _NAMESPACE_SWITCHES:
         path = root / "proc/sys" / name.replace(".", "/")
