@@ -70,7 +70,7 @@ def _empty(view: Preview) -> Iterator[PolicyWarning]:
 
 
 def _far(survey: Survey, view: Preview, ports: Sequence[Port]) -> Iterator[PolicyWarning]:
-    """Warn of a GPU that is far from all the view's ports, if the host has a nearer one."""
+    """Warn of a GPU that is PHB or further from all of the view's ports, if the host has a nearer one."""
     for gpu in view.chosen_by("gpus"):
         own, best = _nearest(survey, gpu, ports), _nearest(survey, gpu, listed_ports(survey.inventory))
         if own and best and own[0] > max(NEAR, best[0]):

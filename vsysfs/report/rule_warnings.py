@@ -239,4 +239,5 @@ def _label(rule: Selection) -> str:
 
 
 def _names(rules: Sequence[Selection]) -> tuple[str, ...]:
+    """Return the names for a warning's `views`. A warning about `limit` does not list it there."""
     return tuple(rule.name for rule in rules if isinstance(rule, ViewRule))
