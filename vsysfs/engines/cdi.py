@@ -32,7 +32,7 @@ def make_spec(
         # An engine refuses a version above its own. Names may start with a digit from 0.5.0.
         "cdiVersion": "0.5.0" if any(name[0].isdigit() for name in nodes) else "0.3.0",
         "kind": KIND,
-        # The daemon does not need this hook, but it is part of the released output.
+        # The `poststop` hook does nothing. It stays because programs that read our spec may expect it.
         "containerEdits": {"env": [UDEV_SETTING], "hooks": [_hook("poststop", runtime_dir)]},
         "devices": [
             {
@@ -48,6 +48,7 @@ def make_spec(
 
 
 def specs_on_disk(root: Path = Path("/")) -> list[Path]:
+    """Return the specs of ours that lie in the folders where engines look for CDI specs."""
     files = Files(root)
     paths = (path for folder in ("/etc/cdi", "/var/run/cdi") for path in files.locate(folder).glob("*.*"))
     return sorted(
@@ -85,10 +86,10 @@ def why_stale(path: Path, host: Host, inventory: Inventory, policy: Policy | Non
     if program := next(filter(None, gone), None):
         return f"its hook runs {program}, which is missing"
     if lost:
-        return f"this host no longer has {lost[0]} under the numbers that it gives"
+        return f"this host no longer has {lost[0]} with the device numbers that the spec gives"
     for name in sorted({*written, *current}):
         if _in_any_order(written.get(name)) != _in_any_order(current.get(name)):
-            return f"the view {name} is no longer what it says"
+            return f"the view {name} no longer has the devices that the spec lists"
     return None
 
 

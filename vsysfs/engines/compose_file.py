@@ -29,7 +29,7 @@ def read_compose(files: Files, path: str) -> ConfigFile:
 def write_compose(files: Files, path: str, document: ConfigFile) -> None:
     text = io.StringIO()
     old = text_of(files, path)
-    if _yaml().load(old) is None and old.strip():  # only comments, which have no node to hang on
+    if _yaml().load(old) is None and old.strip():  # it has only comments, which ruamel would drop
         print(old.rstrip(), file=text)
     _yaml().dump(document.data, text)
     files.write(path, text.getvalue())

@@ -23,7 +23,10 @@ _RUNC = "io.containerd.runc.v2"
 
 @dataclass(frozen=True)
 class _Runtime:
-    """One file's table for a runtime. A later file's keys win."""
+    """One config file's table for a runtime.
+
+    `kind` and `base_spec` are the values that count once all files are merged, where a later file wins.
+    """
 
     path: str
     keys: tuple[str, ...]
@@ -43,7 +46,7 @@ class _Runtime:
 def wire(setup: Setup) -> None:
     files = setup.files
     if not read_toml(files, CONFIG).data:
-        files.write(CONFIG, "version = 2\n" + (files.read(CONFIG) or ""))  # every release reads it
+        files.write(CONFIG, "version = 2\n" + (files.read(CONFIG) or ""))  # every containerd reads version 2
     _check_config(read_toml(files, CONFIG))
     runtimes = _runtimes(setup)
     for runtime in runtimes:
@@ -105,13 +108,14 @@ def _runtimes(setup: Setup) -> list[_Runtime]:
         keys = ("plugins", _NEW_PLUGIN if version > 2 else _OLD_PLUGIN, "containerd", "runtimes")
         if path != CONFIG and config.get(dict, *keys[:2]) is None:
             continue
-        # runc is there unless told otherwise. Up to 1.7, a file that names the plugin hides those before it.
+        # containerd has the runtime runc even if no file names it. Up to containerd 1.7, a file that names
+        # the plugin replaces all that earlier files said of it, so each such file must get our settings.
         for name in dict.fromkeys([*(config.get(dict, *keys) or ()), "runc"]):
             tables.append((path, (*keys, name)))
             for key in ("runtime_type", "base_runtime_spec"):
                 if (value := config.get(str, *keys, name, key)) is not None:
                     merged[name, key] = value
-            config.get(list, *keys, name, "pod_annotations")  # only to refuse another type
+            config.get(list, *keys, name, "pod_annotations")  # raises BadInput if it is no list
     return [
         _Runtime(path, keys, *(merged.get((keys[-1], k), "") for k in ("runtime_type", "base_runtime_spec")))
         for path, keys in tables
@@ -119,11 +123,12 @@ def _runtimes(setup: Setup) -> list[_Runtime]:
 
 
 def _wire_table(table: Table, runtime: _Runtime, setup: Setup) -> None:
-    # Up to 1.7, a runtime that a file names loses its defaults.
+    # Up to containerd 1.7, a runtime that a file names loses its defaults, so its type is written too.
     for key, value in (("runtime_type", runtime.kind), ("base_runtime_spec", runtime.base_spec or OWN_SPEC)):
         if table.get(key) != value:
             table[key] = value
-    # Only these: runc and crun obey some annotations, and a pod's author must not get to set them.
+    # Pass on only the annotations that the policy reads. runc and crun obey some others, and a pod's author
+    # must not be able to set those.
     formats.add_items(table, "pod_annotations", _annotation_patterns(setup.policy))
 
 
@@ -136,7 +141,8 @@ def _annotation_patterns(policy: Policy) -> list[str]:
 
 
 def _unwire_table(table: Table, runtime: _Runtime, setup: Setup) -> None:
-    # Tools copy one runtime's table to make another, and containerd does not start if the file is missing.
+    # Other tools may have copied our setting into a new runtime's table. It must go there too, because
+    # containerd does not start if a base spec is missing.
     if table.get("base_runtime_spec") == OWN_SPEC and setup.files.read(OWN_SPEC) is None:
         del table["base_runtime_spec"]
     for change in setup.earlier:

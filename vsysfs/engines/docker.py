@@ -15,7 +15,7 @@ CONFIG = "/etc/docker/daemon.json"
 FOLDER = "/usr/local/libexec/vsysfs"
 NAME = "vsysfs"
 _BUILT_IN = ("runc", "io.containerd.runc.v2")
-# The others, such as gVisor and Kata, have a /sys of their own.
+# The runtimes that get our hook. Others, such as gVisor and Kata, have a /sys of their own.
 _LIKE_RUNC = ("runc", "crun", "youki", "nvidia-container-runtime", "amd-container-runtime")
 
 
@@ -60,9 +60,10 @@ def unwire(setup: Setup) -> None:
 
 
 def spare_containers(setup: Setup) -> None:
-    """After `unwire`, put back what Docker's containers cannot do without, minus the hook.
+    """After `unwire`, put back our scripts and runtime, without the hook, for containers that still exist.
 
-    Each is stopped and removed through the script that started it, and restarted by its runtime's name.
+    Docker stops and removes a container through the script that started it, and restarts it by its runtime's
+    name. So those must stay as long as the container does.
     """
     files = setup.files
     config = read_json(files, CONFIG)
@@ -87,7 +88,7 @@ def spare_containers(setup: Setup) -> None:
         setup.notes.append(f"The runtime {NAME} stays, as plain runc, for: {', '.join(sorted(dependents))}.")
     write_json(files, CONFIG, config.data)
     setup.steps.append(
-        f"when the containers of today are removed, and Docker is stopped: vsysfs uninstall docker "
+        f"once the existing containers are removed and Docker is stopped: vsysfs uninstall docker "
         f"(until then the scripts in {FOLDER} only start the real runtime)"
     )
 
@@ -126,7 +127,10 @@ def _is_like_runc(program: str) -> bool:
 
 
 def _script_text(setup: Setup, runtime: str) -> str:
-    """Return a script that starts `runtime`. Stopping and removing containers go round Python."""
+    """Return a script that adds our hook to a new container's config, and starts `runtime`.
+
+    For other commands, such as `kill` and `delete`, it starts the runtime directly and needs no Python.
+    """
     edits = json.dumps({"hooks": {STAGE: setup.hook(STAGE)}, "env": [UDEV_SETTING]})
     wrapped = shlex.join([sys.executable, "-I", "-S", wrapper.__file__, edits, runtime])
     start = f'exec {wrapped} "$@"'
@@ -143,6 +147,7 @@ def _script_text(setup: Setup, runtime: str) -> str:
 
 
 def _real_runtime(setup: Setup, path: str) -> str:
+    """Return the runtime that one of our scripts starts, which its last line names."""
     script = setup.files.read(path)
     if not script:
         raise BadInput(f"{setup.files.shown(CONFIG)}: {path} is missing; name the real runtime there")

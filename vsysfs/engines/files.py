@@ -1,4 +1,4 @@
-"""Changes to a machine's files: gathered in memory, then made all together or not at all."""
+"""Gathers changes to a machine's files in memory, and then makes all of them or none."""
 
 import base64
 import contextlib
@@ -16,14 +16,16 @@ from vsysfs.base.errors import BadInput
 
 MAX_SIZE = 1 << 20
 _MAX_LINKS = 40
-#: In memory and in the record, the text of such a file is its bytes in base64.
+#: The ending of binary files. In memory and in installed.json, their bytes are held as base64 text.
 _BINARY = ".so"
 
 
 @dataclass(frozen=True)
 class Change:
-    path: str  # as the machine under the root names it
-    before: str | None  # None: no such file
+    """One file's whole text, before and after a change."""
+
+    path: str  # absolute, without the folder of --root
+    before: str | None  # None if the file does not exist
     after: str | None
     mode: int = 0o644  # of a new file; one that exists keeps its own
 
@@ -39,7 +41,10 @@ class Change:
 
 
 class Files:
-    """The text files under `root`, as they will be. Paths are absolute, and links resolve as in a chroot."""
+    """The files under `root`, as they will be once the pending writes are applied.
+
+    Paths are absolute, and links resolve as in a chroot.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -92,7 +97,10 @@ class Files:
         return [path for path in paths if not self.locate(path).is_dir() and self.read(path) is not None]
 
     def changes(self) -> list[Change]:
-        """Return what differs from the disk, in an order in which no file names one that is missing."""
+        """Return the pending writes that differ from the disk.
+
+        New files come first and removals last, so that no file ever names one that is missing.
+        """
         found = (Change(p, self._on_disk(p), text, self._modes[p]) for p, text in self.pending.items())
         return sorted((c for c in found if c.before != c.after), key=lambda change: change.action)
 
@@ -142,13 +150,14 @@ def replace_file(path: Path, text: str | None, mode: int = 0o644) -> None:
     if text is None:
         path.unlink()
         return
-    # Whatever the umask: a rootless Podman fails on a folder of root's configuration that it cannot read.
+    # Let all users read new folders, whatever the umask. Rootless Podman reads root's configuration too, and
+    # fails on a folder that it cannot read.
     for folder in reversed(path.parents):
         if not folder.exists():
             folder.mkdir()
             folder.chmod(0o755)
     try:
-        # Engines watch these folders, and go by a file's ending.
+        # Engines watch these folders, so the draft gets an ending that they ignore.
         fd, draft = tempfile.mkstemp(dir=path.parent, prefix=".vsysfs-", suffix=".tmp")
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None

@@ -1,4 +1,4 @@
-"""Reading and editing other programs' JSON and TOML, so that nothing else in them changes."""
+"""Reads and edits other programs' JSON and TOML files, without changing their other settings."""
 
 import contextlib
 import json
@@ -98,7 +98,8 @@ def edit_toml(files: Files, path: str, keys: Sequence[str], change: Callable[...
         for key in keys:
             table = table[key]
         change(table, *args)
-        # A table can be spread over a file in many ways, and an engine must never get a wrong one.
+        # TOML can spread a table over a file in many ways, and tomlkit may edit some of them wrongly. So
+        # write the result only if it parses to the data that we wanted.
         if tomllib.loads(text := document.as_string()) == wanted.data:
             files.write(path, text)
             return

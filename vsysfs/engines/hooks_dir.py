@@ -1,6 +1,7 @@
 """What Podman and CRI-O share: they read hooks from the folders that the setting `hooks_dir` names.
 
-Each gets a folder of its own. Both read the standard one, and CRI-O refuses Podman's stage `precreate`.
+We give each engine a folder of its own. The standard folder would not do, because both read it, and CRI-O
+refuses the stage `precreate` that Podman needs.
 """
 
 from collections.abc import Sequence
@@ -17,12 +18,12 @@ STANDARD_FOLDER = "/usr/share/containers/oci/hooks.d"
 
 @dataclass(frozen=True)
 class ListSetting:
-    """A list in a stack of TOML files, where the last file that sets it wins."""
+    """A setting whose value is a list, in a series of TOML files. The last file that sets it wins."""
 
     files: Files
     keys: tuple[str, ...]
     editable: Sequence[str]
-    drop_in: str  # the file to make if none of those sets it
+    drop_in: str  # the file to create if no editable one sets it
     default: Sequence[str] = ()
     inherited: Sequence[str] = ()  # files that come first, and are not ours to edit
 
@@ -58,8 +59,8 @@ class HooksFolder:
         self.path, self._hooks_dir, self._files = path, hooks_dir, hooks_dir.files
 
     def add(self, hooks: dict[str, Hook]) -> None:
-        # Hooks run in the order of their files' names, and ours must see the nodes that others make. A user's
-        # file has the name of the machine's, and so takes its place.
+        # Hooks run in the order of their files' names. Ours starts with zz, because it must see the nodes
+        # that other hooks make. A user's file has the same name as the machine's, and so replaces it.
         for stage, hook in hooks.items():
             content = {"version": "1.0.0", "hook": hook, "when": {"always": True}, "stages": [stage]}
             write_json(self._files, f"{self.path}/zz-vsysfs-{stage}.json", content)

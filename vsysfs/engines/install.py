@@ -1,4 +1,7 @@
-"""`install` and `uninstall`. An install first takes the last one out, in memory, so it can be repeated."""
+"""The work of `vsysfs install` and `uninstall`.
+
+An install first undoes the previous one in memory, so it is safe to run again.
+"""
 
 import contextlib
 import copy
@@ -17,20 +20,23 @@ from vsysfs.engines.supported import ENGINES, module_of
 from vsysfs.engines.wiring import Setup
 from vsysfs.policy.file.load import load_policy
 
-#: The daemon's unit is wired like an engine, and recorded beside them under its module's name.
+#: The daemon's unit is installed as an engine is. This is its module, and its name in installed.json.
 _SERVICE = "service"
-#: The value of --metrics that takes an earlier one back.
+#: The value of --metrics that turns off the metrics of an earlier install.
 NO_METRICS = "off"
 
 
 class Installer:
-    """One run for one engine. It returns its changes, and leaves steps and notes for the user in `setup`."""
+    """Installs or uninstalls vsysfs for one engine.
+
+    `install` and `uninstall` return their changes, and leave steps and notes for the user in `setup`.
+    """
 
     def __init__(self, engine: str, setup: Setup, *, use_systemd: bool, dry_run: bool) -> None:
-        """Read the record. Without `use_systemd`, systemctl commands are only listed among the steps."""
+        """Read installed.json. Without `use_systemd`, systemctl commands are left to the user, as steps."""
         self.setup, self.engine, self._files = setup, engine, setup.files
         self._systemd, self._use_systemd, self.dry_run = Systemd(setup.rootless), use_systemd, dry_run
-        self._has_service = engine != "usernetes"  # whose daemon runs in the node
+        self._has_service = engine != "usernetes"  # its daemon runs inside the node's container
         self._record_path = setup.record_path if self._has_service else usernetes.RECORD
         self._record = read_record(self._files, self._record_path)
 
@@ -49,7 +55,8 @@ class Installer:
             if not text.isprintable():
                 raise BadInput(f"{text!r}: a path for a unit file must be printable")
         if setup.policy_path:
-            # The unit names the path on the machine under the root, where an image may not hold it yet.
+            # With --root, the path is meant inside that folder. If the image has no such file yet, read this
+            # machine's.
             inside = self._files.locate(setup.policy_path)
             setup.policy = load_policy(inside if inside.exists() else Path(setup.policy_path))
         metrics = metrics or self._installed_metrics()
@@ -64,7 +71,7 @@ class Installer:
             engines += [name for name in record.parts if name in ENGINES and name != self.engine]
             for name in engines[1:]:
                 self._put_in(name)
-        self._files.write(self._record_path, "")  # so that its folder counts too
+        self._files.write(self._record_path, "")  # so that `missing_folders` includes its folder
         record.folders = sorted({*record.folders, *self._files.missing_folders()})
         write_record(self._files, self._record_path, record)
 
@@ -83,7 +90,7 @@ class Installer:
         return [change for change in changes if change.path != self._record_path]
 
     def _installed_metrics(self) -> str | None:
-        """Return the last install's --metrics, which only the unit tells."""
+        """Return the last install's --metrics. It is recorded only in the text of the unit."""
         units = (change.after or "" for part in self._record.parts.values() for change in part.changes)
         return next(filter(None, map(service.metrics_in, units)), None)
 
@@ -131,7 +138,7 @@ class Installer:
         return [change for change in changes if change.path != self._record_path]
 
     def _take_out(self, name: str) -> InstalledPart:
-        """Unwire a part in memory, and return what was recorded of it."""
+        """Unwire an engine or the service in memory, and return what was recorded of it."""
         installed = self._record.parts.pop(name, InstalledPart())
         untouched = [change for change in installed.changes if self._files.read(change.path) == change.after]
         module_of(name).unwire(dataclasses.replace(self.setup, earlier=installed.changes))
@@ -140,7 +147,7 @@ class Installer:
         return installed
 
     def _put_in(self, name: str, on_error: str | None = None) -> None:
-        """Wire a part anew in memory, and record how its files differ from those without vsysfs."""
+        """Wire an engine or the service anew in memory, and record how that changes its files."""
         if name in ENGINES and name not in self._record.parts:
             on_error = on_error or ENGINES[name].on_error
         earlier = self._take_out(name)
@@ -151,7 +158,10 @@ class Installer:
         self._record.parts = dict(sorted({**self._record.parts, name: part}.items()))
 
     def _apply_and_start(self, changes: list[Change]) -> None:
-        """Start the daemon, and then write the hooks: without it, containers with a GPU would not start."""
+        """Write the unit, start the daemon, and only then write the hooks. Undo it all if that fails.
+
+        With a hook and no daemon, containers with a GPU would not start.
+        """
         systemd = self._systemd
         unit = [change for change in changes if change.path == service.unit_path(self.setup)]
         folders = self._files.missing_folders()
@@ -185,6 +195,6 @@ def installer_for(engine: str, root: Path | None, dry_run: bool) -> Installer:
         if engine == "podman":
             setup.rootless, setup.runtime_dir = True, default_runtime_dir()
         elif not root and not dry_run:
-            raise Failure(f"only root can wire {engine} up; without root, vsysfs serves podman and usernetes")
+            raise Failure(f"only root can set up {engine}; without root, vsysfs serves podman and usernetes")
     use_systemd = not root and Systemd(setup.rootless).is_running()
     return Installer(engine, setup, use_systemd=use_systemd, dry_run=dry_run)

@@ -2,7 +2,7 @@
 
 Usage: python -m vsysfs.engines.package installed|removing
 
-Both leave alone a daemon or wiring of another installation, such as a DaemonSet's pod.
+Neither action touches the daemon or the hooks of another installation of vsysfs, such as a DaemonSet's pod.
 """
 
 import os
@@ -53,7 +53,10 @@ def installed() -> None:
 
 
 def removing() -> None:
-    """Unwire the engines, give containers the real /sys, and stop the daemon. A Failure keeps the package."""
+    """Unwire the engines, give containers the real /sys, and stop the daemon.
+
+    If this raises Failure, the package manager keeps the package.
+    """
     record, systemd = _record(), Systemd(user=False)
     folder = record.runtime_dir or SYSTEM
     keeper = _keeper(folder)
@@ -69,7 +72,7 @@ def removing() -> None:
         systemd.run("stop", UNIT, check=False)
     if keeper := _keeper(folder):
         _stop(keeper)
-    # An engine that has not read its files again may have brought another container meanwhile.
+    # An engine that has not read its files again still runs the hook, so a new container may have got a view.
     _vsysfs("detach", "--all", "--runtime-dir", folder, quiet=True)
 
 
@@ -79,6 +82,7 @@ def _record() -> InstallRecord:
 
 
 def _names_our_code(part: InstalledPart) -> bool:
+    """Whether the files that an install wrote start this package's Python, and not another's."""
     return any(_BIN in (change.after or "") for change in part.changes)
 
 
@@ -97,7 +101,7 @@ def _keeper(folder: str) -> int | None:
 
 
 def _runs_our_code(pid: int) -> bool:
-    # The image has the same paths as the package.
+    # Our container image has the same paths as the package, so compare the mount namespaces too.
     here = namespace(pid, "mnt") == namespace("self", "mnt")
     return here and Path(f"/proc/{pid}/cmdline").read_bytes().startswith(os.fsencode(_BIN))
 
@@ -107,7 +111,7 @@ def _can_renew_itself(keeper: int) -> bool:
 
 
 def _is_in_unit(keeper: int | None) -> bool:
-    """Whether systemd may start the daemon again. With no daemon, it may be just about to."""
+    """Whether the daemon runs in our systemd unit. With no daemon, assume that systemd will start one."""
     return keeper is None or f"/{UNIT}" in Path(f"/proc/{keeper}/cgroup").read_text()
 
 

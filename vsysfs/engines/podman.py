@@ -38,8 +38,8 @@ def _hooks_folder(setup: Setup) -> HooksFolder:
 def _only_for_root(hook: Hook, stage: str, folder: str) -> Hook:
     """Return `hook` behind a test that makes it do nothing under rootless Podman.
 
-    That reads the machine's hooks too, but may reach neither root's daemon nor its Python. In a user's
-    namespace root's `folder` belongs to nobody.
+    Rootless Podman runs the machine's hooks too, but may be unable to reach root's daemon or its Python. The
+    test is whether the caller owns `folder`: in a user's namespace, root's folder belongs to `nobody`.
     """
     script = f'[ -O "$0" ] && exec "$@"; {idle_hook(stage)}'
     return {**hook, "path": "/bin/sh", "args": ["sh", "-c", script, folder, *hook["args"]]}

@@ -29,7 +29,7 @@ def no_view_for_steps(policy: Policy) -> list[str]:
 
 
 def risks_of_audit(policy: Policy, on_error: str) -> list[str]:
-    """Return a warning if a trial could yet stop containers."""
+    """Return a warning if the policy only audits, but `on_error` could still keep jobs from starting."""
     risk = (
         "warning: the policy only audits, but while the daemon is down nothing with a GPU or adapter starts"
     )

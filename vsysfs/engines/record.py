@@ -1,4 +1,4 @@
-"""installed.json: what `install` has done, so that it can be undone to the byte.
+"""Reads and writes installed.json, which records what `install` did so that it can be undone exactly.
 
 Fields that this release does not know are kept.
 """
@@ -34,5 +34,5 @@ def read_record(files: Files, path: str) -> InstallRecord:
 
 
 def write_record(files: Files, path: str, record: InstallRecord) -> None:
-    # It quotes the engines' files, which can hold passwords for registries.
+    # Only its owner may read it, because it quotes the engines' files, which can hold registry passwords.
     files.write(path, record.model_dump_json(indent=2) + "\n" if record.parts else None, 0o600)

@@ -17,10 +17,12 @@ from vsysfs.keeper.store import CONNECTION, QUEUE
 
 UNIT = "vsysfs.service"
 _SYSTEMCTL_SECONDS = 120
-#: A view takes three. systemd passes all their names in one variable, which holds 128 KiB.
+#: How many descriptors systemd keeps for the daemon; a view takes three. It cannot be many more, because
+#: systemd passes all their names in one variable, which holds 128 KiB.
 _STORED_DESCRIPTORS = 2400
 _DOWN_SINCE = "/run/vsysfs.down"
-# The shell alone does this, because the installed code may be unable to start at all.
+# Once no daemon has run for a minute, this has systemd close the FUSE connection and the sockets, so that
+# readers stop waiting. It is a shell command, because the installed code may be unable to start at all.
 _GIVE_UP = (
     f"test -e {_DOWN_SINCE} || touch {_DOWN_SINCE}; find {_DOWN_SINCE} -mmin +1 | grep -q . || exit 0;"
     f" for name in {QUEUE} {CONNECTION} {' '.join(SOCKETS)};"
@@ -103,7 +105,8 @@ def wire(setup: Setup) -> None:
         shown = setup.files.shown(path)
         setup.notes.append(f"{shown} is your own, and stays. It must run: {shlex.join(serve)}")
         return
-    # The saved views are in this folder. systemd never removes one that it was not told of.
+    # The runtime folder has the saved views, so it must outlive the service. Only the default folder needs
+    # these settings: systemd never removes a folder that the unit does not name.
     managed = ["RuntimeDirectory=vsysfs", "RuntimeDirectoryMode=0700", "RuntimeDirectoryPreserve=yes"]
     settings = managed if setup.runtime_dir == SYSTEM and not setup.rootless else []
     setup.files.write(path, unit_text(serve, *settings, user=setup.rootless))
@@ -129,7 +132,10 @@ class Systemd:
         return shlex.join(["systemctl", *self._scope, *args])
 
     def run(self, *args: str, check: bool = True) -> bool:
-        """Run systemctl, and return whether it succeeded. Raises Failure if it hangs, or fails a `check`."""
+        """Run systemctl, and return whether it succeeded.
+
+        Raises Failure if it hangs or, with `check`, if it fails.
+        """
         argv = ["systemctl", *self._scope, *args]
         try:
             result = subprocess.run(argv, capture_output=True, text=True, timeout=_SYSTEMCTL_SECONDS)

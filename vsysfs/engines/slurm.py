@@ -15,12 +15,13 @@ from vsysfs.engines.policy_notes import no_view_for_steps
 from vsysfs.engines.wiring import HEADER, Hook, Setup
 
 PLUGIN = "/usr/local/lib/vsysfs/spank_vsysfs.so"
-#: Names the plugin, and plugstack.conf includes it by a glob. Slurm before 25.11.1 prints errors for an
-#: `optional` plugin that a machine lacks, but nothing for a glob that matches no file.
+#: Our file that names the plugin. The site's plugstack.conf includes it by a glob, because Slurm before
+#: 25.11.1 prints errors for an `optional` plugin that a machine lacks, but nothing for a glob with no match.
 OWN_STACK = "/usr/local/lib/vsysfs/plugstack.conf"
 INCLUDE = "include /usr/local/lib/vsysfs/*.conf"
 SOURCE = Path(__file__).with_name("slurm_plugin.c")
-#: A drop-in, because a change to the unit itself would make every upgrade ask for a restart of the daemon.
+#: Starts the daemon before slurmd. It is a drop-in, because a change to the unit itself would make every
+#: upgrade ask for a restart of the daemon.
 ORDER = "/etc/systemd/system/vsysfs.service.d/slurm.conf"
 #: The compiled plugin, where packaging/bundle.py puts it.
 PREBUILT = SOURCE.with_suffix(".bin")
@@ -88,18 +89,21 @@ def find(setup: Setup) -> tuple[list[Hook], list[str]]:
 
 
 def _plugin(setup: Setup) -> bytes:
-    """Return a new plugin or, with no compiler, the one that is there. Any build suits any release."""
+    """Return the plugin's binary: the package's, a newly compiled one, or else the installed one.
+
+    Any build suits any release of Slurm, once `wire` has written that release's number into it.
+    """
     if PREBUILT.exists():
         return PREBUILT.read_bytes()
     if compiler := next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None):
         return compiled_plugin(compiler)
     there = setup.files.locate(PLUGIN)
     if there.is_file() and _STAMP.search(plugin := there.read_bytes()):
-        setup.notes.append("PATH has no C compiler, so the plugin that is there was stamped and not rebuilt.")
+        setup.notes.append("PATH has no C compiler, so the installed plugin was only marked for this Slurm.")
         return plugin
     raise Failure(
         "Slurm's plugin needs a C compiler, and PATH has no cc, gcc or clang; install one, or copy "
-        f"{PLUGIN} from a like machine that has one, and run this again"
+        f"{PLUGIN} from a similar machine that has one, and run this again"
     )
 
 
@@ -116,7 +120,10 @@ def compiled_plugin(compiler: str) -> bytes:
 
 
 def installed_release(files: Files) -> str:
-    """Return Slurm's release, such as "24.05". It is read from slurmd, which in an image may not run here."""
+    """Return Slurm's release, such as "24.05".
+
+    It searches slurmd's binary and does not run it, because one under --root may not run on this machine.
+    """
     folders = [*filter(None, os.environ.get("PATH", "").split(":")), *_PROGRAM_FOLDERS]
     for program in (files.locate(f"{folder}/slurmd") for folder in folders):
         if program.is_file():

@@ -68,7 +68,7 @@ static const char *const NOT_SEARCHED[] = {"block", "char", "cpu", "hugepages", 
 static unsigned stamped_version;
 static uint32_t job, step, tasks, tasks_ended;
 static uid_t uid;
-static char trouble[200];          /* why this process cannot even ask */
+static char trouble[200];          /* why the daemon cannot be asked, or empty */
 static int holder = -1;            /* a pidfd */
 static int reports, answer;        /* the files in memory that the daemon reads and writes */
 static int to_holder[2];           /* a pipe: the first task's pid, and then a byte for each report */
@@ -77,8 +77,9 @@ static char holders_namespace[40];
 static char working_folder[PATH_MAX]; /* a task's, which it loses by joining that namespace */
 static FILE *report;
 
-/* Slurm passes over a plugin of another release, and steps would then run unfiltered whatever on-error says.
- * So take the release from a plugin that Slurm has loaded. If it is not ours, all we do is say so. */
+/* Slurm does not load a plugin of another release, and steps would then run unfiltered whatever on-error says.
+ * So claim the release of a plugin that Slurm has loaded already. If we were installed for another release, we
+ * make no view, but report that and follow on-error. */
 __attribute__((constructor)) static void take_version(void) {
     unsigned major = 0, minor = 0;
     sscanf(vsysfs_stamp, "stamped for Slurm %u.%u", &major, &minor);
@@ -316,14 +317,15 @@ int slurm_spank_task_init_privileged(spank_t spank, int argc, char **argv) {
     return 0;
 }
 
-/* Slurm has done this already, except under `srun --no-allocate`. Only the user may be able to enter it. */
+/* Joining the namespace moved the task to /. Slurm has moved it back already, except under `srun --no-allocate`.
+ * This runs as the user, because root may be unable to enter the folder. */
 static void return_to_working_folder(void) {
     char now[sizeof "/"]; /* any other folder is too long for it */
     if (*working_folder && getcwd(now, sizeof now) && chdir(working_folder))
         slurm_error("vsysfs: warning: cannot return to %s, so the task starts in /: %m", working_folder);
 }
 
-/* Only the first task on the node says what is the same for all. */
+/* Says why the step has no view, and ends the task unless it may start. Only the node's first task prints. */
 static void go_without_view(const char *cause, int may_start, int task) {
     if (task == 0)
         slurm_error(may_start ? "vsysfs: this step starts with an unfiltered /sys: %s"

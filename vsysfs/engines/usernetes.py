@@ -1,7 +1,8 @@
 """Wires Usernetes, with a Compose override that runs vsysfs in the node. Paths start at its checkout.
 
-Each pod mounts a sysfs of its own, which the kernel allows only if the node's was covered from the node's own
-user namespace. The node keeps /etc, /opt and /var in volumes that outlive it, so ours is all in /usr/local.
+The daemon must run inside the node. Each pod mounts a sysfs of its own, and the kernel allows that only if
+the covers on the node's sysfs were mounted from the node's own user namespace. Our files all go in
+/usr/local, because the node keeps /etc, /opt and /var in volumes that outlive it.
 
 Some sites run a DRA driver as a second service, which shares kubelet's folder with the node. That driver must
 offer only what the node has, so it runs under a daemon of its own, with the same limit.
@@ -103,7 +104,7 @@ def _wire_image(setup: Setup, compose: ConfigFile, name: str, dockerfile: str) -
 def _wire_service(setup: Setup, override: ConfigFile, name: str, volume: dict[str, Any]) -> None:
     """Give a service `volume`, the package, the policy and the job's variables."""
     volumes = [volume, _bind(os.path.dirname(vsysfs.__file__), f"{SOURCE}/vsysfs")]
-    # Under their own paths, so that messages name files that the user knows.
+    # These keep their paths inside the service, so that messages name files that the user knows.
     for path in (setup.policy_path, setup.policy.topology and os.path.abspath(setup.policy.topology.path)):
         if path:
             volumes.append(_bind(path, path))
@@ -184,7 +185,10 @@ def _wire_driver(setup: Setup, compose: ConfigFile, override: ConfigFile, name: 
 
 
 def _dockerfile_of(service: dict[str, Any]) -> str:
-    """Return a service's Dockerfile. With no `build`, that of the image usernetes_dra is Dockerfile.dra."""
+    """Return the path of a service's Dockerfile.
+
+    For a service with no `build`, guess from its image: usernetes_dra is built from Dockerfile.dra.
+    """
     match service.get("build"):
         case dict(build):
             path = f"{build.get('context', '.')}/{build.get('dockerfile', 'Dockerfile')}"

@@ -18,7 +18,8 @@ _BUILD_TOOLS = "gcc libc6-dev libfuse3-dev pkg-config python3-dev"
 
 
 def add_step(files: Files, dockerfile: str) -> None:
-    # Not in a file of our own: podman-compose 1.0 cannot merge an override's `build` with theirs.
+    # A Dockerfile of our own would need a `build` in the override, and podman-compose 1.0 cannot merge that
+    # with the checkout's. So the step is appended to the checkout's Dockerfile.
     files.write(dockerfile, text_of(files, dockerfile).removesuffix("\n") + "\n" + _BEGIN + _step() + _END)
 
 
@@ -41,7 +42,7 @@ def list_instruction(files: Files, dockerfile: str, name: str) -> list[str] | No
 
 
 def _step() -> str:
-    """Return the step that installs what vsysfs needs. The package is a volume, so it is the host's."""
+    """Return the step that installs vsysfs's dependencies. vsysfs itself is mounted from the host."""
     needs = [need for need in importlib.metadata.requires("vsysfs") or () if "extra ==" not in need]
     steps = [
         "apt-get update",

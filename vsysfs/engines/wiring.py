@@ -10,11 +10,12 @@ from vsysfs.engines.files import Change, Files
 from vsysfs.oci.hook_entry import UDEV_VARIABLE, hook_entry
 from vsysfs.policy.file.model import Policy
 
-#: No engine needs `poststop`, which would cost a start of Python: the daemon sees a container exit.
+#: The stage at which the hook attaches a view. No `poststop` hook is needed, as the daemon sees each exit.
 STAGE = "createRuntime"
 UDEV_SETTING = "=".join(UDEV_VARIABLE)
 HEADER = "# Written by `vsysfs install`, which replaces it each time.\n"
-#: A shell command. Runtimes drop the output of a hook that succeeds, so it writes to syslog too.
+#: The shell command that warns if vsysfs has been removed and its hook has not. It writes to syslog too,
+#: because runtimes drop the output of a hook that succeeds.
 MISSING_WARNING = (
     "logger -s -p warning -t vsysfs-hook a container starts with an unfiltered /sys: vsysfs is not installed"
 )
@@ -50,7 +51,11 @@ class Setup:
         return f"{self.state_dir}/vsysfs/installed.json"
 
     def hook(self, stage: str) -> Hook:
-        """Return the entry for a stage. With `skip`, it outlives the Python and the package that it names."""
+        """Return the hook entry for a stage.
+
+        With `--on-error skip`, containers must start even if vsysfs or its Python has been removed. So the
+        entry is then a shell command that first checks that both exist.
+        """
         hook = hook_entry(stage, self.runtime_dir, "--on-error", self.on_error)
         if self.on_error != "skip":
             return hook

@@ -1,4 +1,4 @@
-"""Docker's way to a hook: adds ours to a bundle's config.json, then becomes the real runtime.
+"""Adds our hook to a new Docker container's config.json, and then becomes the real runtime.
 
 Usage: python -I -S wrapper.py EDITS RUNTIME [ARG...], where EDITS is JSON with `hooks` and `env`.
 It starts for every container, and imports only the standard library.
