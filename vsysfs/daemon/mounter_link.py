@@ -12,7 +12,7 @@ from vsysfs.base.errors import Failure, describe
 from vsysfs.base.linux import memfd_create
 from vsysfs.daemon.keeper_link import Reader, receive
 from vsysfs.fs.mounting import PRIVATE_PATH
-from vsysfs.mounts.plan import INVALIDATION_SECONDS, JOB_SECONDS, Detach, Outcome, Place, Plan, Visit
+from vsysfs.mounts.plan import INVALIDATION_SECONDS, TASK_SECONDS, Detach, Outcome, Place, Plan, Visit
 
 #: How long a call waits for the daemon to restart with the installed code. The restart ends this worker, and
 #: the front end then asks the next one.
@@ -46,18 +46,18 @@ class Mounter:
 
     def start(self) -> None:
         """Start the mounter unless it runs. Raises OSError."""
-        self._jobs()
+        self._tasks()
 
     def stop(self) -> None:
-        """Tell the mounter to exit once it has finished its jobs."""
+        """Tell the mounter to exit once it has finished its tasks."""
         if self._running:
-            (process, jobs, _), self._running = self._running, None
-            jobs.close()
+            (process, tasks, _), self._running = self._running, None
+            tasks.close()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.5)
 
     def end_if_stuck(self) -> bool:
-        """Kill a mounter that takes no job, and return whether it was killed. Call about once a second."""
+        """Kill a mounter that takes no task, and return whether it was killed. Call about once a second."""
         if not (self._running and self._running[2].has_stopped_reading()):
             return False
         self._running[0].kill()
@@ -70,28 +70,28 @@ class Mounter:
         """Mount the view in `folder`, whose plan depends on what the namespace has.
 
         `plan_for` gets the mount points below /sys, such as "/fs/cgroup", and a detached clone of the
-        namespace's sysfs, which it then owns. It is called again if the job is tried again.
+        namespace's sysfs, which it then owns. It is called again if the task is tried again.
         """
 
         async def work() -> Outcome:
-            with self._visit(place, folder, wants_sysfs=True) as job:
-                message, fds = await _answer(job)
-                job.send({"plan": plan_for(message["mount_points"], fds[0] if fds else None)})
-                return Outcome(**(await _answer(job))[0])
+            with self._visit(place, folder, wants_sysfs=True) as task:
+                message, fds = await _answer(task)
+                task.send({"plan": plan_for(message["mount_points"], fds[0] if fds else None)})
+                return Outcome(**(await _answer(task))[0])
 
-        return await _twice(work, JOB_SECONDS)
+        return await _twice(work, TASK_SECONDS)
 
     async def reconcile(self, place: Place, goal: Plan | Detach) -> Outcome:
         """Bring a namespace's mounts into line with a goal. If they are, this changes nothing."""
         folder = goal.folder if isinstance(goal, Detach) else goal["folder"]
 
         async def work() -> Outcome:
-            with self._visit(place, folder, wants_sysfs=False) as job:
+            with self._visit(place, folder, wants_sysfs=False) as task:
                 with suppress(ConnectionError):  # the mounter may have failed and hung up; read why below
-                    job.send({"detach": goal._asdict()} if isinstance(goal, Detach) else {"plan": goal})
-                return Outcome(**(await _answer(job))[0])
+                    task.send({"detach": goal._asdict()} if isinstance(goal, Detach) else {"plan": goal})
+                return Outcome(**(await _answer(task))[0])
 
-        return await _twice(work, JOB_SECONDS)
+        return await _twice(work, TASK_SECONDS)
 
     async def invalidate(self, connection: int, data: bytes) -> None:
         """Write messages of `fs.connection.invalidation` to the FUSE connection."""
@@ -100,12 +100,12 @@ class Mounter:
             with open(memfd_create("invalidations"), "wb") as file:  # a socket could fill
                 file.write(data)
                 file.flush()
-                with self._job({}, [connection, file.fileno()]) as job:
-                    await _answer(job)
+                with self._task({}, [connection, file.fileno()]) as task:
+                    await _answer(task)
 
         await _twice(work, INVALIDATION_SECONDS)
 
-    def _jobs(self) -> Channel:
+    def _tasks(self) -> Channel:
         if self._running is None or self._running[0].poll() is not None:
             self.stop()
             if self._has_started and not self._may_restart():
@@ -127,23 +127,23 @@ class Mounter:
 
     def _visit(self, place: Place, folder: str, *, wants_sysfs: bool) -> Channel:
         visit = Visit(place.pid, place.rootfs, place.inner, folder, wants_sysfs)
-        return self._job({"visit": visit._asdict()}, [place.pidfd])
+        return self._task({"visit": visit._asdict()}, [place.pidfd])
 
-    def _job(self, job: Message, fds: Sequence[int]) -> Channel:
-        """Give the mounter a job, and return the channel on which it answers."""
+    def _task(self, task: Message, fds: Sequence[int]) -> Channel:
+        """Give the mounter a task, and return the channel on which it answers."""
         ours, theirs = Channel.pair()
         with theirs:
             try:
                 ours.widen()  # for a plan of any size
-                self._jobs().send(job, [theirs.fileno(), *fds])
+                self._tasks().send(task, [theirs.fileno(), *fds])
             except BaseException:
                 ours.close()
                 raise
         return ours
 
 
-async def _answer(job: Channel) -> tuple[Message, list[int]]:
-    message, fds = await receive(job)
+async def _answer(task: Channel) -> tuple[Message, list[int]]:
+    message, fds = await receive(task)
     return checked(message), fds
 
 

@@ -37,7 +37,7 @@ _UNMOUNT_SECONDS = 0.25
 
 
 @dataclass
-class _Job:
+class _LoopState:
     """The state of one record's loop. None of it is saved, because a new worker finds it out again."""
 
     watched: WatchedProcess | None = None
@@ -70,7 +70,7 @@ class Upkeep:
         self._mounter, self._nursery = mounter, nursery
         self._watcher, self._search = Watcher(), UserSearch()
         self._turns = trio.Semaphore(_MOUNTED_AT_ONCE)
-        self._jobs: dict[str, _Job] = {}
+        self._states: dict[str, _LoopState] = {}
         #: Set whenever the last record has ended.
         self.has_none_left = trio.Event()
 
@@ -83,11 +83,11 @@ class Upkeep:
         self.records.put(record)
         self.views.open(record)
         if record.process:
-            job = self._job(record.key)
-            job.wake(outdated=True)
-            if not job.is_looping:
-                job.is_looping = True
-                self._nursery.start_soon(self._loop, record.key, job)
+            state = self._state(record.key)
+            state.wake(outdated=True)
+            if not state.is_looping:
+                state.is_looping = True
+                self._nursery.start_soon(self._loop, record.key, state)
 
     def note_missed(self, record: Record, reason: str) -> None:
         """Save a container as one that ran without its view. That is a problem until it ends."""
@@ -99,19 +99,19 @@ class Upkeep:
         if record.view and record.view.assignment.concerns_devices:
             self.note_missed(record, LATE)
 
-    def _job(self, key: str) -> _Job:
+    def _state(self, key: str) -> _LoopState:
         """Return a loop's state. None is stored for an ended record, or `catch_up` would wait for it."""
-        return self._jobs.setdefault(key, _Job()) if self.records.get(key) else _Job()
+        return self._states.setdefault(key, _LoopState()) if self.records.get(key) else _LoopState()
 
     def end(self, key: str) -> None:
         """Drop a record, with its view and its problems."""
         if (record := self.records.get(key)) is None:
             return
-        if job := self._jobs.pop(key, None):
-            job.woken.set()
-            job.caught_up.set()
-            if job.watched:
-                job.watched.close()
+        if state := self._states.pop(key, None):
+            state.woken.set()
+            state.caught_up.set()
+            if state.watched:
+                state.watched.close()
         self.views.close(key)
         self.records.remove(key)
         if record.view:
@@ -121,68 +121,68 @@ class Upkeep:
 
     def plan_again(self) -> None:
         """Have every view's mounts follow a change of the host."""
-        for key, job in self._jobs.items():
+        for key, state in self._states.items():
             if key in self.views.served:
-                job.wake(outdated=True)
+                state.wake(outdated=True)
 
     def reconcile_again(self, key: str) -> None:
         """Have all of a view's namespaces looked at, although its plan is the same."""
-        if job := self._jobs.get(key):
-            job.plan = None
-            job.wake(outdated=True)
+        if state := self._states.get(key):
+            state.plan = None
+            state.wake(outdated=True)
 
     async def catch_up(self, seconds: float, key: str | None = None) -> None:
         """Wait at most `seconds` until every loop, or that of `key`, has handled all changes so far."""
         self._watcher.call_back()
         with trio.move_on_after(seconds):
-            for event in [job.caught_up for other, job in self._jobs.items() if key in (None, other)]:
+            for event in [state.caught_up for other, state in self._states.items() if key in (None, other)]:
                 await event.wait()
 
     # What front ends and commands wait for
 
     async def mount(self, key: str, rootfs: str = "/") -> None:
         """Mount a view before its job starts. The process finds its root at `rootfs`. Raises Failure."""
-        job = self._job(key)
-        async with job.lock:
-            if (record := self.records.get(key)) is None or self._watch(job, record).has_exited:
+        state = self._state(key)
+        async with state.lock:
+            if (record := self.records.get(key)) is None or self._watch(state, record).has_exited:
                 raise Failure("it has exited")
             if record.has_view and record.view and not record.view.mounted:
-                await self._mount_for_this_daemon(job, record, rootfs)
-                job.covers = job.plan and _covers_of(job.plan)
+                await self._mount_for_this_daemon(state, record, rootfs)
+                state.covers = state.plan and _covers_of(state.plan)
                 self.records.update_view(key, mounted=True, **({"first_root": None} if rootfs == "/" else {}))
 
     async def detach(self, reason: str, record: Record, patience: float) -> Outcome:
         """Take a view out of its container, waiting `patience` s for it to fall idle. Raises Failure."""
-        job = self._job(record.key)
-        async with job.lock:
+        state = self._state(record.key)
+        async with state.lock:
             self._note_detached(record.key, reason)
             try:
                 return await self._take_view_out(record.key, patience)
             except (Failure, OSError):
-                job.wake(outdated=True)  # the loop tries again, and reports it until that succeeds
+                state.wake(outdated=True)  # the loop tries again, and reports it until that succeeds
                 raise
 
     # The loop
 
-    async def _loop(self, key: str, job: _Job) -> None:
+    async def _loop(self, key: str, state: _LoopState) -> None:
         pause: float = RETRY_SECONDS
-        while key in self._jobs:
-            job.woken = trio.Event()
-            is_done = await self._try_pass(key, job)
-            if not job.woken.is_set():
-                job.caught_up.set()
+        while key in self._states:
+            state.woken = trio.Event()
+            is_done = await self._try_pass(key, state)
+            if not state.woken.is_set():
+                state.caught_up.set()
             pause = RETRY_SECONDS if is_done else min(pause * 2, _LONGEST_RETRY_SECONDS)
             await trio.sleep(_REST_SECONDS)
             with trio.move_on_after(float("inf") if is_done else pause / 2):
-                await job.woken.wait()
+                await state.woken.wait()
 
-    async def _try_pass(self, key: str, job: _Job) -> bool:
+    async def _try_pass(self, key: str, state: _LoopState) -> bool:
         """Run one pass, and return False if it must be repeated soon. A failure affects only this record."""
         try:
-            async with job.lock:
-                is_done = await self._pass(key, job)
+            async with state.lock:
+                is_done = await self._pass(key, state)
         except Exception as error:
-            job.is_outdated = True
+            state.is_outdated = True
             if record := self.records.get(key):
                 work = "taken out" if record.outcome == "detached" else "brought up to date"
                 text = f"container {record.title}: its mounts could not be {work}: {describe(error)}"
@@ -195,38 +195,40 @@ class Upkeep:
         self._problems.set(key, "mounts", None)
         return is_done
 
-    async def _pass(self, key: str, job: _Job) -> bool:
-        while (record := self.records.get(key)) and self._watch(job, record).has_exited:
+    async def _pass(self, key: str, state: _LoopState) -> bool:
+        while (record := self.records.get(key)) and self._watch(state, record).has_exited:
             await self._find_next_process(record)
-            job.is_outdated, job.plan = True, None
+            state.is_outdated, state.plan = True, None
         if record is None or record.view is None or record.process is None:
             return True
         if not has_started(record):  # its front end may yet ask again, and its /sys is not at /sys
             return False
         if not record.is_detached_for_good and self.records.is_marked_as_detached(key):
             self._note_detached(key, BY_COMMAND)
-            job.is_outdated = True
+            state.is_outdated = True
 
-        is_outdated, job.is_outdated = job.is_outdated, False
-        mounts = await _settled_mounts(record.process.pid, None if is_outdated else job.mounts)
-        if (record := self.records.get(key)) and (is_outdated or mounts != job.mounts):
+        is_outdated, state.is_outdated = state.is_outdated, False
+        mounts = await _settled_mounts(record.process.pid, None if is_outdated else state.mounts)
+        if (record := self.records.get(key)) and (is_outdated or mounts != state.mounts):
             changed = False
             if record.outcome == "detached":
                 changed = (await self._take_view_out(key, 0)).changed
             elif record.has_view:
-                changed = await self._bring_view_up_to_date(job, record, has_new_mounts=mounts != job.mounts)
-            job.mounts = None if changed else mounts
+                changed = await self._bring_view_up_to_date(
+                    state, record, has_new_mounts=mounts != state.mounts
+                )
+            state.mounts = None if changed else mounts
         return True
 
-    def _watch(self, job: _Job, record: Record) -> WatchedProcess:
+    def _watch(self, state: _LoopState, record: Record) -> WatchedProcess:
         assert record.process
         wanted = record.process, record.view is not None
-        if job.watched is None or (job.watched.process, job.watched.with_mounts) != wanted:
-            new = WatchedProcess(self._watcher, record.process, job.wake, with_mounts=wanted[1])
-            if job.watched:
-                job.watched.close()
-            job.watched = new
-        return job.watched
+        if state.watched is None or (state.watched.process, state.watched.with_mounts) != wanted:
+            new = WatchedProcess(self._watcher, record.process, state.wake, with_mounts=wanted[1])
+            if state.watched:
+                state.watched.close()
+            state.watched = new
+        return state.watched
 
     async def _find_next_process(self, record: Record) -> None:
         """Go on with another process that has the view, or end the record if there is none."""
@@ -242,14 +244,16 @@ class Upkeep:
         self.records.update_view(record.key, namespace=namespace, first_root=None)
         self.records.update(record.key, process=heir.process)
 
-    async def _bring_view_up_to_date(self, job: _Job, record: Record, *, has_new_mounts: bool) -> bool:
+    async def _bring_view_up_to_date(
+        self, state: _LoopState, record: Record, *, has_new_mounts: bool
+    ) -> bool:
         """Return whether the mounter had to change anything."""
         assert record.view and record.process
-        key, view, last_plan = record.key, record.view, job.plan
+        key, view, last_plan = record.key, record.view, state.plan
         users, is_new_here = [User.of(record.process)], not self.views.is_on_this_connection(key)
         if not view.mounted or (is_new_here and not is_inner(users[0], view)):
             async with self._turns:
-                await self._mount_for_this_daemon(job, record, "/")
+                await self._mount_for_this_daemon(state, record, "/")
             last_plan = None
         elif is_new_here:  # only namespaces within the job are left
             self.views.take_sysfs(key, list(view.mount_points), None)
@@ -264,10 +268,10 @@ class Upkeep:
         elif not has_new_mounts:
             return False
         goal = plan.copy()
-        goal["only_at_sys"] = _covers_of(plan) == job.covers
+        goal["only_at_sys"] = _covers_of(plan) == state.covers
         async with self._turns:
             outcome = await reconcile_each(self._mounter, now.view, users, lambda _: goal)
-        job.plan, job.covers = plan, _covers_of(plan)
+        state.plan, state.covers = plan, _covers_of(plan)
 
         self.records.update_view(key, mounted=True)
         if (now := self.records.get(key)) is None:
@@ -283,23 +287,23 @@ class Upkeep:
                 log.warning("%s", text)
         return outcome.changed
 
-    async def _mount_for_this_daemon(self, job: _Job, record: Record, rootfs: str) -> None:
+    async def _mount_for_this_daemon(self, state: _LoopState, record: Record, rootfs: str) -> None:
         """Mount a view that is new, or whose covers are a dead daemon's, in its own namespace."""
-        assert record.process and job.watched and job.watched.pidfd is not None
+        assert record.process and state.watched and state.watched.pidfd is not None
         key, pid = record.key, record.process.pid
 
         def plan_for(mount_points: list[str], sysfs: int | None) -> Plan:
             self.views.take_sysfs(key, mount_points, sysfs)
             if key not in self.views.served:
                 raise Failure("it has exited")
-            job.plan = self.views.plan(key)
-            return job.plan
+            state.plan = self.views.plan(key)
+            return state.plan
 
         self.records.update_view(key, namespace=mount_namespace(pid))
         try:
-            await self._mounter.attach(Place(pid, job.watched.pidfd, rootfs), key, plan_for)
+            await self._mounter.attach(Place(pid, state.watched.pidfd, rootfs), key, plan_for)
         except (Failure, OSError):
-            job.plan = None
+            state.plan = None
             if rootfs != "/" or root_of(pid) is not None:  # or the loop is about to see it exit
                 raise
 
@@ -314,7 +318,7 @@ class Upkeep:
         users = await self._search.users_of(key)
         if (record := self.records.get(key)) is None:
             return Outcome(False, [], False)
-        self._job(key).plan = None
+        self._state(key).plan = None
         is_served = self.views.is_on_this_connection(key)
         return await take_view_out(self._mounter, record, users, "answers" if is_served else "dead", patience)
 

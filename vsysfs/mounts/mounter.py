@@ -1,9 +1,9 @@
-"""The process that mounts, detaches and invalidates. It loads all its code at start, and forks for each job.
+"""The process that mounts, detaches and invalidates. It loads all its code at start, and forks for each task.
 
 The worker cannot do this itself. It has threads, which cannot change namespaces; it must never wait on its
 own filesystem; and on Linux 6.1 and 6.12 a process that is killed during an invalidation can hang for ever.
 
-A job comes on standard input, with a channel of its own for the answer. It is a `Visit`, or else an
+A task comes on standard input, with a channel of its own for the answer. It is a `Visit`, or else an
 invalidation, which brings the FUSE connection and a file with the kernel's messages.
 """
 
@@ -17,7 +17,7 @@ from contextlib import suppress
 from vsysfs.base import linux
 from vsysfs.base.channel import Channel, Message, close_all, error_message, readable
 from vsysfs.base.errors import Failure
-from vsysfs.mounts.plan import INVALIDATION_SECONDS, JOB_SECONDS, Detach, Visit
+from vsysfs.mounts.plan import INVALIDATION_SECONDS, TASK_SECONDS, Detach, Visit
 from vsysfs.mounts.reconcile import reconcile
 from vsysfs.mounts.target import Target
 
@@ -33,11 +33,11 @@ _SENT_TO_WHOLE_JOBS = (
 
 
 def main() -> None:
-    """Take jobs until standard input ends.
+    """Take tasks until standard input ends.
 
     The arguments are the path of the FUSE mount and, if that has a namespace of its own, its descriptor.
     """
-    jobs = Channel.of(0)
+    tasks = Channel.of(0)
     signal.pthread_sigmask(signal.SIG_SETMASK, _SENT_TO_WHOLE_JOBS)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -49,11 +49,11 @@ def main() -> None:
     sys.meta_path.clear()
     with suppress(EOFError):
         while True:
-            job, fds = jobs.receive(None)
+            task, fds = tasks.receive(None)
             if os.fork() == 0:
                 try:
-                    jobs.close()
-                    _answer(job, Channel.of(fds[0]), fds[1:])
+                    tasks.close()
+                    _answer(task, Channel.of(fds[0]), fds[1:])
                 finally:
                     os._exit(0)
             close_all(fds)
@@ -62,16 +62,16 @@ def main() -> None:
     os._exit(0)  # the command of `run` would wait for the interpreter's tear-down
 
 
-def _answer(job: Message, channel: Channel, fds: Sequence[int]) -> None:
+def _answer(task: Message, channel: Channel, fds: Sequence[int]) -> None:
     try:
-        answer = _visit(Visit(**job["visit"]), channel, *fds) if "visit" in job else _invalidate(*fds)
+        answer = _visit(Visit(**task["visit"]), channel, *fds) if "visit" in task else _invalidate(*fds)
     except Exception as error:
         answer = error_message(error)
     channel.send(answer)
 
 
 def _visit(visit: Visit, channel: Channel, pidfd: int) -> Message:
-    signal.alarm(JOB_SECONDS)
+    signal.alarm(TASK_SECONDS)
     try:
         target = Target(visit.pid, visit.rootfs, sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else None)
     finally:
@@ -85,7 +85,7 @@ def _visit(visit: Visit, channel: Channel, pidfd: int) -> Message:
         sysfs = target.kernel_fs("sysfs", "/sys")
         points = table.mount_points(sysfs) if sysfs else []
         channel.send({"mount_points": points}, [target.uncovered(sysfs)] if sysfs else [])
-    message, _ = channel.receive(JOB_SECONDS)
+    message, _ = channel.receive(TASK_SECONDS)
     goal = Detach(**message["detach"]) if "detach" in message else message["plan"]
     return reconcile(target, goal, inner=visit.inner)._asdict()
 

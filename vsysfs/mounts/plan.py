@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, NotRequired, TypedDict
 from vsysfs.base.nodes import NodeFile
 
 #: How long the mounter may take over one mount namespace, and over one batch of invalidations.
-JOB_SECONDS, INVALIDATION_SECONDS = 100, 20
+TASK_SECONDS, INVALIDATION_SECONDS = 100, 20
 
 #: A folder's `st_dev` and `st_ino`. A device that leaves and returns has the same path, but a new folder.
 FolderId = list[int]
