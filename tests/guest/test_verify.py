@@ -39,7 +39,9 @@ def test_rdma_programs_find_their_adapter_as_without_a_view(guest):
 
 def test_each_misses_an_adapter_that_its_view_lacks(guest):
     found = verified(guest, PROGRAMS, policy_of(guest, "rxe1"), **serving(policy_of(guest, "rxe0")))
-    assert found.differences == dict.fromkeys(PROGRAMS, "does not find rxe1 in the view")
+    assert found.differences["ibv_devinfo"] == "does not find rxe1 in the view"
+    # The others may miss the adapter's network interface first.
+    assert all(found.differences[name].startswith("does not find ") for name in PROGRAMS)
     assert found.exit_code == 1
 
 
