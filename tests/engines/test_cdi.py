@@ -84,7 +84,7 @@ def test_the_command(h100, tmp_path):
 
     spec = json.loads(cdi(SAMPLE).stdout)
     assert [device["name"] for device in spec["devices"]] == ["first-half", "second-half", "fabric"]
-    assert spec["containerEdits"]["hooks"][0]["args"][-1] == str(tmp_path / "run")
+    assert str(tmp_path / "run") in spec["devices"][0]["containerEdits"]["hooks"][0]["args"]
 
     (tmp_path / "plain.yaml").write_text("version: 1\n")
     for output, cause in [

@@ -32,8 +32,7 @@ def make_spec(
         # An engine refuses a version above its own. Names may start with a digit from 0.5.0.
         "cdiVersion": "0.5.0" if any(name[0].isdigit() for name in nodes) else "0.3.0",
         "kind": KIND,
-        # The `poststop` hook does nothing. It stays because programs that read our spec may expect it.
-        "containerEdits": {"env": [UDEV_SETTING], "hooks": [_hook("poststop", runtime_dir)]},
+        "containerEdits": {"env": [UDEV_SETTING]},
         "devices": [
             {
                 "name": name,
