@@ -25,7 +25,7 @@ def follow(site, command):
             return "\n".join(line for line in site.daemon.log.splitlines() if text in line)
         case ["sudo", "systemctl", "reload", "vsysfs"]:
             assert "reloaded" in site.daemon.reload("")
-        case ["sudo", "systemctl", "disable", "--now", "vsysfs"]:
+        case ["sudo", "systemctl", "stop", "vsysfs"]:
             assert site.daemon.stop() == 0
         case ["sudo", "vsysfs", "check", *_] as argv:
             result = site.sandbox.run([*argv[1:], "--host", site.host])

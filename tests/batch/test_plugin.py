@@ -134,6 +134,12 @@ def test_tasks_with_a_gpu_each_share_one_view(site):
     assert first[1] == second[1]
 
 
+def test_a_user_who_names_a_job_is_told_how_to_ask(site):
+    for command in ("status --job 1", "explain mlx5_1 --container 1"):
+        result = site.run("vsysfs", *command.split(), check=False)
+        assert result.returncode == 1 and "srun --jobid ID --overlap" in result.stderr
+
+
 def test_the_view_outlives_the_first_task(site):
     script = """
         [ $SLURM_PROCID = 0 ] && echo $$ >first && exit

@@ -127,7 +127,10 @@ class Installer:
             if not self._use_systemd:
                 setup.steps.append(self._systemd.line("disable", UNIT))
             # Stopping it now would take parts of /sys away from the containers that are running.
-            setup.steps.append(f"when no container has a view any more: {self._systemd.line('stop', UNIT)}")
+            setup.steps.append(
+                "once running jobs have ended, or after `vsysfs detach --all`: "
+                + self._systemd.line("stop", UNIT)
+            )
         if not self.dry_run:
             self._files.apply(changes)
             self._files.prune([*record.folders, docker.FOLDER] if self.engine == "docker" else record.folders)

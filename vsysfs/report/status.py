@@ -20,12 +20,23 @@ def own_step_status() -> dict[str, Any] | None:
 
     Return None outside a step, for root, and for a user who runs a daemon of their own.
     """
-    folder = default_runtime_dir()
-    if folder == SYSTEM or Path(folder, control.WORKER_SOCKET).exists():
-        return None
     with suppress(NoDaemon):
-        return ask_about_own_job(op="status")
+        return ask_about_own_job(op="status") if _is_user_without_daemon() else None
     return None
+
+
+def check_may_ask_by_name() -> None:
+    """Raise Failure for a user who names a job or container, although only root's daemon knows any."""
+    if _is_user_without_daemon() and Path(SYSTEM).exists():
+        raise Failure(
+            "only root may ask the node's daemon by name; for a Slurm job of your own, leave the name out "
+            "and put `srun --jobid ID --overlap` before the command"
+        )
+
+
+def _is_user_without_daemon() -> bool:
+    folder = default_runtime_dir()
+    return folder != SYSTEM and not Path(folder, control.WORKER_SOCKET).exists()
 
 
 def only_of_job(report: dict[str, Any], job: str) -> dict[str, Any]:

@@ -50,10 +50,13 @@ def explain(
     from vsysfs.base.job_socket import NoDaemon
     from vsysfs.cli.output import print_json
     from vsysfs.report.explain import explain_in_container, explain_in_own_job, explain_in_policy
+    from vsysfs.report.status import check_may_ask_by_name
 
     if container is None and policy is not None:
         steps = explain_in_policy(path, policy, view, host)
     elif container is not None and (policy, view, host) == (None, None, None):
+        if runtime_dir is None:
+            check_may_ask_by_name()
         steps = explain_in_container(path, container, str(runtime_dir or default_runtime_dir()))
     elif (container, policy, view, host, runtime_dir) == (None,) * 5:
         try:

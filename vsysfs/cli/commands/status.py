@@ -12,7 +12,7 @@ from vsysfs.base.protocol import Op
 from vsysfs.base.runtime_dir import default_runtime_dir
 from vsysfs.base.text import printable
 from vsysfs.cli.options import JsonOption, RuntimeDirOption
-from vsysfs.report.status import daemon_status, only_of_job, own_step_status
+from vsysfs.report.status import check_may_ask_by_name, daemon_status, only_of_job, own_step_status
 
 _RESTART_SECONDS = 200
 
@@ -50,6 +50,8 @@ def status(
     if not (runtime_dir or own or job) and (step := own_step_status()):
         print(json.dumps({"version": 1, **step}, indent=2) if as_json else _text(step))
         return
+    if job and not runtime_dir:
+        check_may_ask_by_name()
     report = daemon_status(runtime_dir or Path(default_runtime_dir()), own)
     report = only_of_job(report, job) if job else report
     if as_json:
