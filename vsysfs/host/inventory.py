@@ -119,6 +119,8 @@ class Partition:
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu(Device):
+    """A GPU or another accelerator. Its `key` is its PCI address, and the scan sets its `index`."""
+
     group: Group = "gpus"
     function: Function
     index: int = 0  # among the GPUs of every kind: the cards in PCI order, and then their VFs

@@ -26,19 +26,25 @@ class Provider(NamedTuple):
 
 
 class Kind:
-    """One kind of device. A subclass sets the attributes and overrides the methods that it needs."""
+    """One kind of device. A subclass sets the attributes and overrides the methods that it needs.
 
-    #: Saved with each view, to tell which kinds were managed when it was made. Never change it.
+    Attributes:
+        name: Saved with each view, to tell which kinds were managed when it was made. Never change it.
+        role: The role of its PCI functions, or None if it has none.
+        classes: Folders of /sys/class that hold only this kind's devices. A function with a device in one is
+            the kind's, whatever its ids. A kind that `claims` by ids needs none.
+        subsystems: Further subsystems whose events call for a new scan.
+        change_counters: Files of /sys that count changes that come with no event.
+        sys_files, proc_files, dev_folders, dev_names: What a capture must save for `find` to work on it.
+            They are regular expressions for files of /sys, globs for files of /proc, folders of /dev, and
+            regular expressions for the nodes in /dev itself.
+    """
+
     name = ""
-    #: The role of its PCI functions, or None if it has none.
     role: Role | None = None
-    #: Its folders in /sys/class. A function with a device of one of these is the kind's.
     classes: tuple[str, ...] = ()
-    #: Further subsystems whose events call for a new scan, and files that count changes with no event.
     subsystems: tuple[str, ...] = ()
     change_counters: tuple[str, ...] = ()
-    #: What a capture must save for `find` to work on it: patterns for files of /sys, globs for files of
-    #: /proc, folders of /dev, and patterns for the nodes in /dev itself.
     sys_files: tuple[str, ...] = ()
     proc_files: tuple[str, ...] = ()
     dev_folders: tuple[str, ...] = ()
