@@ -135,8 +135,10 @@ def test_after_everything_is_killed_a_new_daemon_gives_views_and_masks_back(gues
 
     before = sights()
     assert [listings[0] for listings, _ in before] == [{"rxe0"}, {"rxe1"}, {"rxe1"}]
-    guid = "/sys/class/infiniband/rxe0/node_guid"
-    holder = rails[0].start(f"exec 3<{guid}; echo open; until [ -e /run/go ]; do sleep 0.5; done; cat <&3")
+    real, served = "/sys/class/infiniband/rxe0/node_type", "/sys/class/infiniband_verbs/abi_version"
+    holder = rails[0].start(
+        f"exec 3<{real} 4<{served}; echo open; until [ -e /run/go ]; do sleep 0.5; done; cat <&3; cat <&4"
+    )
     holder.wait_for_output("open")
 
     guest.run(f"kill -9 {daemon.keeper}; kill -9 -{daemon.worker} || :")  # it may go with its keeper
@@ -151,6 +153,7 @@ def test_after_everything_is_killed_a_new_daemon_gives_views_and_masks_back(gues
     daemon.start()
     assert sights() == before
     assert "PORT_ACTIVE" in rails[0].run("ibv_devinfo; : >/run/go").stdout
-    assert "not connected" in holder.wait(check=False).stderr
+    held = holder.wait(check=False)
+    assert held.stdout == "open\n1: CA\n" and "not connected" in held.stderr
     assert int(isolated.run("cat /sys/class/infiniband/rxe1/ports/1/hw_counters/sent_pkts").stdout) >= 0
     assert container("rxe0").ls("/dev/infiniband") == [{os.path.basename(n) for n in nodes_of(guest, "rxe0")}]

@@ -20,9 +20,10 @@ classify: {{gpu: ["{GPU_ID}"]}}
 views:
   - {{name: rail, match: {{}}, gpus: ["{OWN.gpu}"], rdma: nearest}}
 """
-#: What names the other rail's GPU, the bridge above that, its adapter, or a node that is not assigned.
+#: What names the other rail's GPU or the card that the hot-plug test adds beside it, the bridges above those,
+#: that rail's adapter, or a node that is not assigned.
 NOT_OURS = re.compile(
-    rf"0000:{OTHER.bus + 2:02x}:00\.0|{OTHER.gpu}|{OTHER.ibdev}"
+    rf"0000:{OTHER.bus + 2:02x}:0[02]\.0|{OTHER.gpu}|{OTHER.ibdev}"
     "|uverbs0|umad|issm|kernel/iommu_groups/|/slots/"
 )
 #: An emulated guest is slow. These are most of its paths, and the test of this machine walks their like.
