@@ -33,7 +33,7 @@ class Controller:
     """Runs Slurm's commands, and caches their answers. Each call blocks, and may raise Failure."""
 
     def __init__(self) -> None:
-        self._answers: dict[tuple[str, ...], tuple[float, str]] = {}
+        self._answers: dict[tuple[Installation, tuple[str, ...]], tuple[float, str]] = {}
 
     def facts_of(self, job: int, keys: Collection[str], slurm: Installation) -> dict[str, str]:
         """Return what a job has for these keys of `match`. A key for which it has nothing is left out."""
@@ -83,10 +83,10 @@ class Controller:
     def _ask(self, slurm: Installation, *command: str) -> str:
         now = time.monotonic()
         answers = {key: value for key, value in list(self._answers.items()) if value[0] > now}
-        if command not in answers:
-            answers[command] = now + _KEEP_SECONDS, _run(slurm, *command)
+        if (slurm, command) not in answers:
+            answers[slurm, command] = now + _KEEP_SECONDS, _run(slurm, *command)
         self._answers = answers
-        return answers[command][1]
+        return answers[slurm, command][1]
 
 
 def _count_only_hosts(slurm: Installation) -> Iterator[str]:
