@@ -71,6 +71,10 @@ def kill_while_the_notifier_is_stuck(guest, keeper, worker):
             {until_notifying(worker)}
             # The worker first: it would continue a stopped notifier within a second.
             kill -STOP {worker} $notifier || :
+            # Another fork of the mounter's would wait for the stopped worker.
+            if ! ls -l /proc/$notifier/fd | grep -q memfd:invalidations; then
+                kill -CONT $notifier {worker} || :; continue
+            fi
             # The lookup of a new name holds the folder's lock while it waits.
             [ -e /proc/$(cat /run/rail0.pid)/root{BLOCK}/absent-{worker}-$notifier ] &
             while alive $! && ! grep -qs 'fuse_\\|lookup_slow' /proc/$!/stack; do :; done

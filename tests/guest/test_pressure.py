@@ -142,7 +142,8 @@ def test_a_flood_of_lookups_starves_no_one_and_memory_levels_off(guest, daemon, 
         assert state_in(rails[1], "rxe1") == "4: ACTIVE\n"
         assert flood.returncode is None
         flood.wait()
-        script = f"awk '/RssAnon/ {{print $2}}' /proc/{worker}/status; du -sk /run/vsysfs/views | cut -f1"
+        journals = f"$(find /proc/{worker}/fd -lname '/memfd:*')"
+        script = f"awk '/RssAnon/ {{print $2}}' /proc/{worker}/status; du -Lk {journals} | cut -f1"
         sizes.append(sum(map(int, guest.run(script).stdout.split())))
     assert sizes[1] - sizes[0] < 256  # to remember the names would take over 700 KiB
     assert daemon.worker == worker
