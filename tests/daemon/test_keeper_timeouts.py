@@ -182,7 +182,7 @@ def test_a_worker_that_hangs_as_it_starts_is_the_last(rig):
 
 
 def test_a_trial_of_new_code_that_hangs_leaves_the_old_worker_serving(rig, monkeypatch):
-    monkeypatch.setattr(renewal, "bare_python", lambda *_: ["sleep", "300"])
+    monkeypatch.setattr(renewal, "keeper_command", lambda *_: ["sleep", "300"])
     rig.bring_up()
     caller = rig.call(Op.RESTART)
     rig.advance(180)

@@ -157,6 +157,22 @@ def test_restart_to_a_later_release_and_back_fails_no_read(node, installed, sour
     jobs.finish()
 
 
+def test_restart_finds_a_later_release_in_another_folder(node, installed, sources, later):
+    """The package moves when its environment gets a later Python."""
+    installed.install(sources["today"])
+    daemon, jobs = node.serve(program=installed.vsysfs), Jobs(node)
+    jobs.add()
+
+    installed.install(later)
+    (elsewhere := installed.folder / "elsewhere").mkdir()
+    installed.package.rename(elsewhere / "vsysfs")
+    (installed.package.parent / "elsewhere.pth").write_text(str(elsewhere))
+    daemon.cli("restart")
+
+    jobs.check(daemon)
+    jobs.finish()
+
+
 @pytest.mark.parametrize("command", ["mount", "run"])
 def test_a_single_view_outlives_a_worker_that_dies_after_its_package_is_replaced(
     sandbox, h100, installed, sources, later, command

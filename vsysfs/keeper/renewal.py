@@ -10,7 +10,7 @@ import subprocess
 import sys
 from typing import NamedTuple, NoReturn
 
-from vsysfs.base.channel import Message, bare_python
+from vsysfs.base.channel import Message
 from vsysfs.base.linux import closing_fd
 from vsysfs.base.memory_files import memory_file, read_whole
 from vsysfs.base.typed_json import from_json, to_json
@@ -46,12 +46,20 @@ class Inheritance(NamedTuple):
         return inheritance
 
 
+def keeper_command(*args: str) -> list[str]:
+    """Return the command that starts the installed keeper.
+
+    Python must search for the package anew, because that moves when its environment gets a later Python.
+    """
+    return [sys.executable, "-P", "-c", f"from {KEEPER_MODULE} import main; main()", *args]
+
+
 def exec_keeper(inheritance: Inheritance) -> NoReturn:
     """Become the keeper of the installed release. Raises OSError."""
     with closing_fd(inheritance.as_file()) as file:
         for fd in (file, *inheritance.descriptors):
             os.set_inheritable(fd, True)
-        os.execv(sys.executable, bare_python(KEEPER_MODULE, str(file)))
+        os.execv(sys.executable, keeper_command(str(file)))
 
 
 class Trial:
@@ -63,7 +71,7 @@ class Trial:
         self._errors = memory_file()
         with closing_fd(inheritance.as_file()) as file:
             self._process = subprocess.Popen(
-                bare_python(KEEPER_MODULE, str(file), TRY),
+                keeper_command(str(file), TRY),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,
