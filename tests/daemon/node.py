@@ -106,7 +106,8 @@ class Inner:
         self._sys = "/tmp" if kind == "elsewhere" else "/sys"
         unshare = ["unshare", "-m", *(["-U"] if kind == "locked" else []), "sh"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._shell = container.engine.sandbox.popen([*as_root_in(container), *unshare], **pipes)
+        network = ["nsenter", f"--target={container.pid}", "--net"]
+        self._shell = container.engine.sandbox.popen([*network, *as_root_in(container), *unshare], **pipes)
         move = "mount -o rbind /sys /tmp && umount -l /sys" if kind == "elsewhere" else "true"
         assert self.sh(f"{move} && echo ready") == "ready"
         for name in ("uid_map", "gid_map") if kind == "locked" else ():
@@ -119,6 +120,9 @@ class Inner:
 
     def adapters(self):
         return self.sh(f"ls {self._sys}/class/infiniband")
+
+    def interfaces(self):
+        return self.sh(f"ls {self._sys}/class/net")
 
     def end(self):
         self._shell.communicate("")

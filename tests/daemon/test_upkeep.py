@@ -98,7 +98,7 @@ def test_a_container_inside_a_container_has_its_view_again_after_a_stop_and_star
     assert "not connected" in inner.adapters()
     daemon = node.serve()
 
-    assert (inner.adapters(), problems(daemon)) == ("mlx5_2", [])
+    assert (inner.adapters(), inner.interfaces(), problems(daemon)) == ("mlx5_2", "ibp65s0 lo", [])
     assert set(daemon.views()) == {container.id}
     if outer == "runs":
         container.remove()

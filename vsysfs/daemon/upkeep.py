@@ -251,12 +251,10 @@ class Upkeep:
         assert record.view and record.process
         key, view, last_plan = record.key, record.view, state.plan
         users, is_new_here = [User.of(record.process)], not self.views.is_on_this_connection(key)
-        if not view.mounted or (is_new_here and not is_inner(users[0], view)):
+        if not view.mounted or is_new_here:
             async with self._turns:
                 await self._mount_for_this_daemon(state, record, "/")
             last_plan = None
-        elif is_new_here:  # only namespaces within the job are left
-            self.views.take_sysfs(key, list(view.mount_points), None)
         if (now := self.records.get(key)) is None or now.view is None:
             return False
 
@@ -288,20 +286,25 @@ class Upkeep:
         return outcome.changed
 
     async def _mount_for_this_daemon(self, state: _LoopState, record: Record, rootfs: str) -> None:
-        """Mount a view that is new, or whose covers are a dead daemon's, in its own namespace."""
-        assert record.process and state.watched and state.watched.pidfd is not None
-        key, pid = record.key, record.process.pid
+        """Mount a view that is new, or whose covers are a dead daemon's, where the record's process is.
+
+        That is the view's own namespace, unless only namespaces within the job are left.
+        """
+        assert record.view and record.process and state.watched and state.watched.pidfd is not None
+        key, view, pid = record.key, record.view, record.process.pid
+        inner = view.mounted and is_inner(User.of(record.process), view)
 
         def plan_for(mount_points: list[str], sysfs: int | None) -> Plan:
-            self.views.take_sysfs(key, mount_points, sysfs)
+            self.views.take_sysfs(key, list(view.mount_points) if inner else mount_points, sysfs)
             if key not in self.views.served:
                 raise Failure("it has exited")
             state.plan = self.views.plan(key)
             return state.plan
 
-        self.records.update_view(key, namespace=mount_namespace(pid))
+        if not inner:
+            self.records.update_view(key, namespace=mount_namespace(pid))
         try:
-            await self._mounter.attach(Place(pid, state.watched.pidfd, rootfs), key, plan_for)
+            await self._mounter.attach(Place(pid, state.watched.pidfd, rootfs, inner), key, plan_for)
         except (Failure, OSError):
             state.plan = None
             if rootfs != "/" or root_of(pid) is not None:  # or the loop is about to see it exit

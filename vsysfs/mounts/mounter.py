@@ -81,13 +81,21 @@ def _visit(visit: Visit, channel: Channel, pidfd: int) -> Message:
         target.leave_chroot(visit.folder)
     target.enter()
     if visit.wants_sysfs:
-        table = target.read_table()
-        sysfs = target.kernel_fs("sysfs", "/sys")
-        points = table.mount_points(sysfs) if sysfs else []
-        channel.send({"mount_points": points}, [target.uncovered(sysfs)] if sysfs else [])
+        points, sysfs = _sysfs_of(target, visit)
+        channel.send({"mount_points": points}, sysfs)
     message, _ = channel.receive(TASK_SECONDS)
     goal = Detach(**message["detach"]) if "detach" in message else message["plan"]
     return reconcile(target, goal, inner=visit.inner)._asdict()
+
+
+def _sysfs_of(target: Target, visit: Visit) -> tuple[list[str], list[int]]:
+    """Return the mount points in the sysfs that a view lies on, and a clone of it. There may be none."""
+    table = target.read_table()
+    if visit.inner:  # it may lie anywhere, and the mounts in it are the job's own affair
+        whole = [site for site in table.sites(visit.folder, None) if not site.folder]
+        return [], [target.bare_sysfs(site, inner=True) for site in whole[:1]]
+    sysfs = target.kernel_fs("sysfs", "/sys")
+    return (table.mount_points(sysfs), [target.uncovered(sysfs)]) if sysfs else ([], [])
 
 
 def _invalidate(connection: int, file: int) -> Message:
