@@ -1,10 +1,12 @@
 """`vsysfs verify` with the programs that read only /sys: its views, its report and its exit code."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
 import tarfile
+from contextlib import closing
 
 import pytest
 
@@ -15,8 +17,13 @@ from tests.support.needs import need_tool
 from tests.support.sandbox import VSYSFS
 from tests.support.wait import wait_for
 from tests.verify.command import beside_cpus, breaking, serving, verified, with_value
+from vsysfs.host.files import open_host
 from vsysfs.host.sim import description as d
 from vsysfs.host.sim.builder import build
+from vsysfs.verify.compare import contrast
+from vsysfs.verify.program import Result
+from vsysfs.verify.report import Check, Report
+from vsysfs.verify.save import save_report
 
 READERS = ["lstopo", "lspci", "libudev", "/sys"]
 ONE_GPU = "gpus: [0], rdma: nearest"
@@ -82,8 +89,32 @@ def test_a_device_in_another_place_or_of_another_model_differs(sandbox, host, in
 
 def test_a_device_that_should_be_hidden_differs(sandbox, host):
     policy, wider = (write_policy(sandbox, f"gpus: {gpus}, rdma: all") for gpus in ("[0, 1]", "all"))
-    found = verified(sandbox, policy, "--host", host, programs=["lspci"], env=serving(wider))
-    assert found.differences == {"lspci": "finds GPU2, which the view should hide"}
+    found = verified(sandbox, policy, "--host", host, programs=["lspci", "/sys"], env=serving(wider))
+    assert found.differences == {
+        "lspci": "finds GPU2, which the view should hide",
+        "/sys": "finds /sys/bus/i2c/devices/i2c-2, which the view should hide",
+    }
+
+
+def test_a_gpu_whose_link_has_slowed_down_is_no_difference(sandbox, host, inventory):
+    idle = breaking(with_value(f"/sys/{inventory.gpus[0].function.path}/current_link_speed", "2.5 GT/s PCIe"))
+    found = verified(sandbox, write_policy(sandbox, ONE_GPU), "--host", host, programs=["lstopo"], env=idle)
+    assert found.results("lstopo") == {"same"}
+
+
+def test_a_program_that_reaches_none_of_a_live_hosts_adapters_is_skipped(sandbox, host, inventory):
+    """Both programs work here, but only over TCP and shared memory."""
+    sandbox.make_nodes(inventory)
+    sandbox.sh(f"mount --make-rprivate /sys; mount --bind {host}/sys /sys")
+    found = verified(sandbox, write_policy(sandbox, "rdma: mlx5_0"), programs=["ucx_info", "fi_info"])
+    assert found.results("ucx_info") == found.results("fi_info") == {"skipped"}
+    assert found.detail("ucx_info").startswith("it finds none of the host's devices")
+
+
+def test_a_policy_may_come_through_a_pipe(sandbox, host):
+    policy = f"views: [{{name: piped, {ONE_GPU}}}]"
+    found = verified(sandbox, "/dev/stdin", "--host", host, programs=["lspci"], input=policy)
+    assert (views_of(found), found.exit_code) == ({"piped": ["GPU0", "mlx5_0"]}, 0)
 
 
 def test_a_sites_policy_is_tried_as_its_jobs_would_get_it(sandbox, host):
@@ -166,17 +197,20 @@ def test_a_program_that_hangs_is_ended_at_its_deadline(sandbox, host):
     wait_for(lambda: not processes(sandbox), lambda: str(processes(sandbox)))
 
 
-def test_a_signal_leaves_nothing_behind(sandbox, host):
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)], ids=["kill", "Ctrl-C"]
+)
+def test_a_signal_leaves_nothing_behind(sandbox, host, send, number):
     argv = [VSYSFS, "verify", "--host", host, "--program=rocm", "--", *HANGS_IN_A_VIEW]
     scratch = sandbox.folder / "scratch"
     scratch.mkdir()
-    process = sandbox.popen(argv, env={"TMPDIR": str(scratch)}, stderr=subprocess.PIPE)
+    process = sandbox.popen(argv, env={"TMPDIR": str(scratch)}, stderr=subprocess.PIPE, process_group=0)
     wait_for(lambda: "sleep 1000 " in processes(sandbox).values(), "the command")
 
-    process.terminate()
+    send(process.pid, number)
 
     assert "Traceback" not in process.communicate(timeout=60)[1]
-    assert process.returncode == 128 + signal.SIGTERM
+    assert process.returncode == 128 + number
     wait_for(lambda: not processes(sandbox), lambda: str(processes(sandbox)))
     assert not list(scratch.iterdir())
 
@@ -197,6 +231,23 @@ def test_a_saved_report_replays_and_holds_no_identifier(sandbox, host, inventory
     assert saved["checks"][1]["detail"].endswith(f"lost {blanks} on {adapter.address}")
     assert saved["checks"][0] == found.report["checks"][0]
     assert sandbox.run([VSYSFS, "devices", "--host", file]).stdout.startswith("3 GPUs, 0 NVSwitches, 3 RDMA")
+
+
+def test_a_saved_report_holds_no_part_of_an_identifier_that_was_cut(host, inventory, tmp_path):
+    uuid = inventory.gpus[0].uuid
+    details = [
+        contrast(f"{uuid} {'x' * 34} one {'x' * 28} {uuid}", f"{uuid} {'x' * 34} two {'x' * 28} {uuid}"),
+        Result(1, "", f"{'x' * 175} {uuid}").ending,
+    ]
+    assert all(uuid not in detail and uuid[14:22] in detail for detail in details)
+    report = Report({}, [Check("v", "nvidia-smi -L", "differs", detail) for detail in details], [], "live")
+
+    with closing(open_host(str(host))) as opened:
+        save_report(report, opened, tmp_path / "report.tar", keep_identifiers=False)
+
+    with tarfile.open(tmp_path / "report.tar") as archive:
+        saved = archive.extractfile("host/verify.json").read().decode()
+    assert [part for part in uuid.split("-")[1:] if part in saved] == []
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,17 @@ def test_nvidias_programs_miss_a_gpu_whose_node_does_not_open(sandbox, host, inv
     assert found.differences == dict.fromkeys(NVIDIA, "does not find GPU2 in the view")
 
 
+def test_a_gpu_that_is_not_found_without_a_view_either_is_not_passed(sandbox, host, inventory):
+    env = install(sandbox, host, inventory).variables()
+    sandbox.make_nodes(inventory)
+    load_driver(sandbox, host)
+    sandbox.sh(f"mount --make-rprivate /sys; mount --bind {host}/sys /sys")
+    sandbox.sh(without_node(f"/dev/{inventory.gpus[2].node.path}"))
+    found = verified(sandbox, write_policy(sandbox, "gpus: [2]"), programs=NVIDIA, env=env, user=True)
+    assert [found.results(program) for program in NVIDIA] == [{"skipped"}] * 3
+    assert found.detail("CUDA devices") == "it finds none of the view's devices, without a view too"
+
+
 def test_nvidia_smi_feels_a_gpu_in_another_place(sandbox, host, inventory):
     env = install(sandbox, host, inventory).variables()
     env |= breaking(beside_cpus(inventory.gpus[2], "1"))

@@ -1,6 +1,7 @@
 """Runs every program without a view and in each view, and judges the answers."""
 
 import os
+import stat
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +30,10 @@ from vsysfs.verify.program import Facts, Failed, Job, NotInstalled, Program
 from vsysfs.verify.programs import PROGRAMS
 from vsysfs.verify.report import Check, Report
 from vsysfs.verify.trials import Trial, choose_trials
+from vsysfs.view.covers import Setting, choose_served
+from vsysfs.view.mentions import Mentions
+from vsysfs.view.verdict import State
+from vsysfs.view.view import View
 
 #: The caller's own choice of GPUs would count differently on the two sides, so programs run without it.
 _GPU_CHOICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
@@ -43,6 +48,7 @@ Answer = Facts | NotInstalled | Failed
 
 @dataclass(frozen=True)
 class Request:
+    policy_text: bytes  # empty if there is no policy
     view: str | None  # None for all of the policy's views or, if it has none, the usual ones
     programs: Sequence[str]  # from `programs_named`
     command: Sequence[str]  # the user's own; it may be empty
@@ -61,7 +67,7 @@ def programs_named(words: Sequence[str]) -> list[str]:
 def verify(survey: Survey, request: Request, progress: Callable[[str], None]) -> Report:
     """Tell `progress` of each step before it is taken. Raises Failure if a view cannot be made."""
     with tempfile.TemporaryDirectory(prefix="vsysfs-verify-") as folder:
-        trials = choose_trials(survey, request.view, Path(folder))
+        trials = choose_trials(survey, request.policy_text, request.view, Path(folder))
         with closing(_Verifier(survey, request, progress)) as verifier:
             checks = [check for trial in trials for check in verifier.check_view(trial)]
     views = {trial.name: names_in(trial.assignment, survey.inventory) for trial in trials}
@@ -140,6 +146,12 @@ class _Verifier:
             return Check(trial.name, program.name, "differs", words)
         if difference := next(expectation.differences(plain, viewed), None):
             return Check(trial.name, program.name, "differs", difference)
+        # Answers about other things prove nothing, such as those about TCP from a UCX that lacks verbs.
+        held = trial.assignment.devices(job.inventory)
+        for whose, devices in (("host's", job.inventory.devices), ("view's", held)):
+            keys = {device.key for device in devices if isinstance(device, program.opens)}
+            if keys and keys.isdisjoint(device.key for device in reached):
+                return skipped(f"it finds none of the {whose} devices, without a view too")
         detail = counted(len(expected), "fact") if expected else "it finds no device, as it should"
         return Check(trial.name, program.name, "same", detail)
 
@@ -168,6 +180,7 @@ class _Verifier:
         return variables
 
     def _check_sys(self, trial: Trial, prefix: Sequence[str]) -> Check:
+        to_hide = _to_hide(trial.view)
         try:
             found = compare(prefix, self._no_view, trial.view)
         except Failure as error:
@@ -175,6 +188,11 @@ class _Verifier:
         if fault := next(filter(self._counts, found.faults), None):
             words = contrast(str(fault.plain), str(fault.viewed))
             return Check(trial.name, _SYS, "differs", f"/sys/{fault.path}: {fault.aspect}: {words}")
+        hidden = set(found.hidden)
+        # Only a path that was there both before and after the comparison counts.
+        for path in sorted(to_hide & _to_hide(trial.view)):
+            if path not in hidden and hidden.isdisjoint(map(str, Path(path).parents)):
+                return Check(trial.name, _SYS, "differs", f"finds /sys/{path}, which the view should hide")
         return Check(trial.name, _SYS, "same", f"{found.paths:,} paths, with {len(found.hidden):,} hidden")
 
     def _counts(self, fault: Difference) -> bool:
@@ -196,6 +214,21 @@ class _Verifier:
     def _kind_of(self, device: Device) -> str:
         kinds = self._survey.inventory.kinds
         return device.kind if isinstance(device, Adapter) else kinds.get(device.key, device.group)
+
+
+def _to_hide(view: View) -> set[str]:
+    """Return the paths of the host that a view hides in the folders that it serves, relative to /sys."""
+    mentions = Mentions(view.host, view.scope.layout, view.scope.assignment.pci_tree)
+    served = choose_served(view, mentions, Setting())
+    found = set()
+    for folder in served.filtered | served.whole:
+        verdict = view.explain(f"sys/{folder}")
+        if verdict.state is State.HIDDEN and view.host.sys.exists(folder):
+            found.add(folder)
+        elif verdict.entry and stat.S_ISDIR(verdict.entry.mode) and not verdict.entry.refused:
+            paths = (f"{folder}/{name}" for name in view.host.sys.names(folder))
+            found.update(path for path in paths if view.verdict(f"sys/{path}").state is State.HIDDEN)
+    return found
 
 
 def _ask(program: Program, place: Place, job: Job) -> Answer:

@@ -46,7 +46,8 @@ class Result(NamedTuple):
         if self.status < 0:
             return f"is killed ({signal.strsignal(-self.status)})"
         lines = (self.errors.strip() or self.output.strip()).splitlines() if self.status else []
-        return ": ".join([f"exits with {self.status}", *(line.strip()[:200] for line in lines[-1:])])
+        last = (line[:200] + ("..." if line[200:] else "") for line in map(str.strip, lines[-1:]))
+        return ": ".join([f"exits with {self.status}", *last])
 
 
 #: Runs a command with further variables, in a view or outside.
@@ -95,8 +96,8 @@ def installed(*names: str) -> str:
     raise NotInstalled(f"{names[-1]} is not in PATH")
 
 
-def output_of(run: Run, *command: str) -> str:
-    return _output(run(command, {}))
+def output_of(run: Run, *command: str, variables: Mapping[str, str] | None = None) -> str:
+    return _output(run(command, variables or {}))
 
 
 def output_of_probe(run: Run, name: str, *arguments: str, variables: Mapping[str, str] | None = None) -> str:

@@ -17,6 +17,7 @@ from typing import IO
 
 _GRACE_SECONDS = 3
 _KEPT_BYTES = 32 << 20
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def run(command: Sequence[str], variables: Mapping[str, str | None], deadline: float) -> dict[str, object]:
@@ -42,10 +43,13 @@ def run(command: Sequence[str], variables: Mapping[str, str | None], deadline: f
 
 def _end(process: subprocess.Popen[bytes]) -> None:
     """End what is left of a command. A launcher such as mpirun gets a moment to end its ranks."""
+    # Ctrl-C reaches us twice, from the terminal and from `Place.close`. Neither may cut this short.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS)
     for number in (signal.SIGTERM, signal.SIGKILL):
         with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
             os.killpg(process.pid, number)
             process.wait(_GRACE_SECONDS)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _text(file: IO[bytes]) -> str:
@@ -53,9 +57,15 @@ def _text(file: IO[bytes]) -> str:
     return file.read().decode(errors="replace")
 
 
+def _leave(number: int, _: object) -> None:
+    for other in _ENDING_SIGNALS:
+        signal.signal(other, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    for number in _ENDING_SIGNALS:
+        signal.signal(number, _leave)
     print("{}", flush=True)
     for line in sys.stdin:
         print(json.dumps(run(**json.loads(line))), flush=True)

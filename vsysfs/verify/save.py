@@ -17,7 +17,8 @@ NAME = "verify.json"
 _BLANK = "<identifier>"
 #: Programs spell identifiers in their own ways, which a capture's table of replacements does not know.
 _IDENTIFIER = (
-    r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"  # a UUID
+    r"\.\.\.[0-9a-f:.-]+|[0-9a-f:.-]+\.\.\."  # what may be left of one where a long answer was cut
+    r"|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"  # a UUID
     r"|([0-9]{1,3}\.){3}[0-9]{1,3}"
     r"|[0-9a-f:]*::[0-9a-f:.]*|([0-9a-f]{1,4}:){3,}[0-9a-f]{1,4}"  # an IPv6 address, GID, GUID or MAC
     r"|[0-9a-f]{12,}"

@@ -9,7 +9,7 @@ from typing import Any
 from vsysfs.host.inventory import Port
 from vsysfs.policy.assignment import Assignment
 from vsysfs.policy.file.document import read_document
-from vsysfs.policy.file.load import load_policy, read_policy
+from vsysfs.policy.file.load import load_policy
 from vsysfs.policy.selection.access import usable_gpus
 from vsysfs.policy.selection.numbering import counted_gpus
 from vsysfs.report.devices import carries_data, is_down
@@ -28,15 +28,15 @@ class Trial:
     view: View
 
 
-def choose_trials(survey: Survey, only: str | None, folder: Path) -> list[Trial]:
+def choose_trials(survey: Survey, text: bytes, only: str | None, folder: Path) -> list[Trial]:
     """Return the policy's views for this node or, if it has none, the usual ones. Raises BadInput.
 
-    A policy for each is written into `folder`. It keeps all of the user's settings except `audit`, under
-    which `run` would make no view.
+    `text` is what the survey's policy was read from. A policy for each view is written into `folder`. It
+    keeps all of the user's settings except `audit`, under which `run` would make no view.
     """
     top: Keys = {}
     if path := survey.policy.path:
-        data = read_document(read_policy(path)).data
+        data = read_document(text).data
         assert isinstance(data, dict)
         top = data | {"audit": False}
         if top.get("topology"):

@@ -15,7 +15,9 @@ from vsysfs.base.text import say
 from vsysfs.cli.options import HostOption, JsonOption
 from vsysfs.cli.output import Screen, print_json, styled
 from vsysfs.host.capture.output import check_destination
-from vsysfs.report.survey import surveyed
+from vsysfs.policy.file.load import parse_policy, read_policy
+from vsysfs.policy.file.model import Policy
+from vsysfs.report.survey import surveyed_with
 from vsysfs.verify import checks
 from vsysfs.verify.report import Check, Report
 from vsysfs.verify.save import save_report
@@ -67,14 +69,15 @@ def verify(
     the GPUs.
     """
     policy, command = _policy_and_command(words or [])
-    request = checks.Request(view, checks.programs_named(programs or []), command, deadline)
+    text = read_policy(policy) if policy else b""  # only once, since it may be a pipe
+    request = checks.Request(text, view, checks.programs_named(programs or []), command, deadline)
     if view is not None and policy is None:
         raise BadInput("--view names a view of a policy: give the policy file too")
     if save:
         check_destination(save)
         if host and Path(host).exists() and save.exists() and save.samefile(host):
             raise BadInput(f"{save} is the host being verified; choose another name")
-    with surveyed(host, policy) as survey:
+    with surveyed_with(host, parse_policy(text, policy) if policy else Policy()) as survey:
         with _progress() as step:
             report = checks.verify(survey, request, step)
         if as_json:

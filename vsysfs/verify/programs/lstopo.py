@@ -34,7 +34,7 @@ def _devices(
         address = part.get("pci_busid")
         if address and part.get("type") == "PCIDev":
             yield Question("its type", (address,)), part.get("pci_type", "")
-            yield Question("its link's speed", (address,), about_place=True), part.get("pci_link_speed", "")
+            # The link's speed is left out, since a GPU lowers that whenever it is idle.
             yield Question("the way to it", (address,), about_place=True), " ".join(bridges) or "direct"
             yield Question("the mask of its CPUs", (address,), about_place=True), cpus
             for child in part.findall("object[@type='OSDev']"):

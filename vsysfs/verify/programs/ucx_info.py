@@ -4,7 +4,7 @@ import re
 
 from vsysfs.verify.program import ANY_GPU, Facts, Job, Question, Run, installed, output_of
 
-_GPU_TRANSPORTS = ("cuda", "gdr", "rocm", "ze")
+_GPU_TRANSPORTS = ("cuda", "gaudi", "gdr", "rocm", "ze")
 
 
 def ask(run: Run, job: Job) -> Facts:
@@ -15,8 +15,12 @@ def ask(run: Run, job: Job) -> Facts:
         name, _, port = device.partition(":")
         if re.match(r"cuda\d", name):  # a GPU's index, joined to an adapter that has a block of its own
             continue
-        about = ANY_GPU if transport.startswith(_GPU_TRANSPORTS) else name
+        if "bandwidth" not in values:  # "< failed to open interface >"
+            continue
+        if transport.startswith(_GPU_TRANSPORTS):  # its speed is that of whichever GPU is the first
+            facts[Question(f"the transport {transport}", (ANY_GPU,))] = "there"
+            continue
         for key in ("bandwidth", "latency"):
             what = f"the {key} of {transport}" + (f" on port {port}" if port else "")
-            facts[Question(what, (about,), about_place=key == "bandwidth")] = values.get(key, "not known")
+            facts[Question(what, (name,), about_place=key == "bandwidth")] = values.get(key, "not known")
     return facts
