@@ -1,10 +1,8 @@
 """AMD's GPUs: partitions, KFD's topology, and the real rocm-smi."""
 
 import errno
-import json
 import re
 import shutil
-import sys
 import tarfile
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import pytest
 
 from tests.engines.machine import lab_program
 from tests.kinds.checks import check_views, rdevs, variables, view_of
+from tests.nvidia.answers import running
 from tests.support.audit import audit, snapshot_of_view
 from tests.support.mounted import run_argv
 from tests.support.needs import topologies_dir
@@ -24,6 +23,8 @@ from vsysfs.host.sim.named import NAMED
 from vsysfs.host.tree import Host, Tree
 from vsysfs.policy.selection.grants import nodes_of
 from vsysfs.policy.selection.renumber import renumbered
+from vsysfs.verify.program import Job
+from vsysfs.verify.programs import rocm_smi
 
 ROCR = "ROCR_VISIBLE_DEVICES"
 NEAREST = one_view("rdma: nearest")
@@ -260,29 +261,33 @@ def test_the_simulated_node_is_wired_as_the_real_one(mi300x, real_kfd):
     assert [len(partitions) for partitions in shape(real_kfd).values()] == [4] * 8
 
 
-def rocm_smi():
-    """A command that prints the address of each GPU that it finds."""
-    return [sys.executable, lab_program("rocm", "bin/rocm-smi"), "--showbus", "--json"]
+@pytest.fixture
+def buses(real_kfd, monkeypatch):
+    """Gives the address of each GPU or partition that rocm-smi finds, where `run` runs it."""
+    monkeypatch.setenv("PATH", str(Path(lab_program("rocm", "bin/rocm-smi")).parent), prepend=":")
+
+    def ask(run):
+        facts = rocm_smi.ask(run, Job(real_kfd.inventory))
+        return [bus.lower() for question, bus in facts.items() if question.what.startswith("PCI Bus")]
+
+    return ask
 
 
-def buses(output):
-    return [card["PCI Bus"].lower() for card in json.loads(output).values()]
-
-
-def test_rocm_smi_lists_just_the_views_gpu(sandbox, real_kfd):
+def test_rocm_smi_lists_just_the_views_gpu(sandbox, real_kfd, buses):
     sandbox.make_nodes(real_kfd.inventory)
     argv = run_argv(sandbox, "gpus: [2], rdma: nearest", host=real_kfd.host.folder)
-    script = f'echo ${ROCR} /dev/kfd /dev/dri/render* >&2; exec "$@"'
-    done = sandbox.run([*argv, "sh", "-c", script, "-", *rocm_smi()], env={ROCR: "8,9,10,11"})
-    assert buses(done.stdout) == [f"0000:a4:00.{partition}" for partition in range(4)]
-    assert done.stderr.split() == ["0,1,2,3", "/dev/kfd", *(f"/dev/dri/renderD{n}" for n in range(144, 148))]
+    with running(sandbox, argv, {ROCR: "8,9,10,11"}) as run:
+        assert buses(run) == [f"0000:a4:00.{partition}" for partition in range(4)]
+        seen = run(["sh", "-c", f"echo ${ROCR} /dev/kfd /dev/dri/render*"], {}).output
+    assert seen.split() == ["0,1,2,3", "/dev/kfd", *(f"/dev/dri/renderD{n}" for n in range(144, 148))]
 
 
-def test_rocm_smi_lists_just_the_partition_that_a_job_may_open(sandbox, real_kfd):
+def test_rocm_smi_lists_just_the_partition_that_a_job_may_open(sandbox, real_kfd, buses):
     sandbox.make_nodes(real_kfd.inventory)
     sandbox.sh("chmod 600 /dev/dri/renderD*; chmod 666 /dev/dri/renderD170")
     argv = run_argv(sandbox, "gpus: {from: access}", host=real_kfd.host.folder)
-    assert buses(sandbox.run([*argv, *rocm_smi()], user=True).stdout) == ["0001:81:00.2"]
+    with running(sandbox, argv, {}, user=True) as run:
+        assert buses(run) == ["0001:81:00.2"]
 
 
 def test_a_container_with_one_partition(serve, pair):

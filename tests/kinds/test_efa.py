@@ -4,15 +4,17 @@ import itertools
 import json
 import posixpath
 from collections import Counter
-from xml.etree import ElementTree
 
 import pytest
 
 from tests.kinds.checks import check_views, view_of
+from tests.nvidia.answers import running
 from tests.support.mounted import run_argv
 from tests.support.policies import one_view, parse
 from tests.support.sandbox import VSYSFS
 from vsysfs.host.sim import description as d
+from vsysfs.verify.program import Job, Question, output_of
+from vsysfs.verify.programs import lstopo
 
 #: The GPUs and EFAs on each switch, and the rails of each of the plugin's devices on the whole host.
 SHAPES = {"p5": (1, 4, 4), "p6-b200": (2, 2, 1), "2 and 4": (2, 4, 2)}
@@ -138,18 +140,15 @@ def test_hwloc_and_lspci_find_a_listed_gpu_which_has_no_node(sandbox, hosts):
     sandbox.make_nodes(host.inventory)
     argv = run_argv(sandbox, "gpus: [1], rdma: all", host=host.host.folder)
 
-    def output(script):
-        return sandbox.run([*argv, "sh", "-ec", script], user=True).stdout
+    with running(sandbox, argv, {}, user=True) as run:
+        facts = lstopo.ask(run, Job(host.inventory))
+        counts = output_of(run, "sh", "-ec", "lspci -nvv | grep -c ' 0302: '; ls /dev/nvidia[0-9] | wc -l")
+        gpus = json.loads(output_of(run, str(VSYSFS), "devices", "--json"))["gpus"]
 
-    places = {"0302": [], "0200": []}
+    def places(pci_class):
+        found = (q.devices for q, kind in facts.items() if q.what == "its type" and kind[:4] == pci_class)
+        return [tuple(facts[Question("the way to it", at, about_place=True)].split()) for at in found]
 
-    def walk(element, above):
-        places.get(element.get("pci_type", "")[:4], []).append(above)
-        for child in element.findall("object"):
-            walk(child, (*above, element))
-
-    walk(ElementTree.fromstring(output("lstopo-no-graphics --whole-io --disallowed --of xml")), ())
-    assert rails(*places.values()) == [1] * 6
-    assert output("lspci -nvv | grep -c ' 0302: '; ls /dev/nvidia[0-9] | wc -l").split() == ["6", "1"]
-    gpus = json.loads(output(f"{VSYSFS} devices --json"))["gpus"]
+    assert rails(places("0302"), places("0200")) == [1] * 6
+    assert counts.split() == ["6", "1"]
     assert [gpu["address"] for gpu in gpus] == [host.inventory.gpus[1].address]

@@ -12,15 +12,15 @@ from vsysfs.verify.programs import cuda, nvidia_smi
 
 
 @contextlib.contextmanager
-def running(sandbox, prefix, env):
+def running(sandbox, prefix, env, user=False):
     """Yield a function that runs commands behind a prefix, such as `vsysfs run POLICY --`, which starts once.
 
-    NVIDIA's programs get `env`. Of that, the prefix gets only the job's choice of GPUs.
+    The commands get `env`. Of that, the prefix gets only the job's choice of GPUs.
     """
     env = dict(env)
-    choice = {name: env.pop(name) for name in ["CUDA_VISIBLE_DEVICES"] if name in env}
+    choice = {name: env.pop(name) for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES") if name in env}
     argv = [*prefix, sys.executable, "-I", "-S", runner.__file__]
-    process = sandbox.popen(argv, env=choice, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    process = sandbox.popen(argv, env=choice, user=user, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     assert process.stdout.readline(), f"{prefix} did not start"
 
     def run(command, variables):
