@@ -145,6 +145,21 @@ def test_policy_matches_grants_and_refuses_through_nri(node, h100, series):
     assert_only_the_broken_view_is_a_problem(daemon)
 
 
+def test_has_devices_puts_off_only_the_decisions_that_it_could_change(node, h100):
+    """The chart's policy has such a view by default."""
+    view = "  - {name: idle, match: {namespace: kube-system, has_devices: false}, skip: true}\n"
+    runtime = Containerd(node).start()
+    nri_daemon(node, host=h100, policy=POLICY.replace("views:\n", f"views:\n{view}"))
+
+    with pytest.raises(CriError, match=r"vsysfs: .*mlx5_99"):
+        runtime.pod(labels={"app": "typo"}).create(devices=nodes_for([5]))
+    for alone in (runtime.run(namespace="monitoring"), runtime.run(privileged=True)):
+        assert "SYSTEMD_DEVICE_VERIFY_SYSFS" not in alone.sh("env")
+    # A hook may yet give these a device, and so a view.
+    for unsure in (runtime.run(namespace="kube-system"), runtime.run(binds=["/dev/infiniband"])):
+        assert "SYSTEMD_DEVICE_VERIFY_SYSFS" in unsure.sh("env")
+
+
 def test_a_new_policy_does_not_reach_a_container_that_was_left_alone(node, h100):
     runtime = Containerd(node, SERIES[-1]).start()
     daemon = nri_daemon(node, host=h100, policy=POLICY)

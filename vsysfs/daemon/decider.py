@@ -60,6 +60,16 @@ class Decider:
             container = dataclasses.replace(container, pause=False)
         return await self._choose(assign_container, container, container.nodes)
 
+    def hangs_on_devices(self, container: Container) -> bool:
+        """Return whether `has_devices` decides which view matches the container."""
+        from vsysfs.policy.selection.matching import first_match
+
+        without, with_some = (
+            first_match(self.policies.current, dataclasses.replace(container, has_devices=has_devices))
+            for has_devices in (False, True)
+        )
+        return without is not with_some
+
     async def catch_up(self) -> None:
         """Scan the host again if it has changed in a way that sends no event."""
         if self.machine.outdated:

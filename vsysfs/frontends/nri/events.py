@@ -227,14 +227,16 @@ class ContainerEvents:
 
         Hooks and CDI may still give it devices, so the final answer comes only at its start.
         """
+        if self._decider.hangs_on_devices(container):
+            return True  # its start will tell
         try:
-            if any(v.match and v.match.has_devices is not None for v in self._decider.policies.current.views):
-                return True  # its start will tell
-            return isinstance(await self._decider.decide(container), Assignment)
+            decision = await self._decider.decide(container)
         except Failure as error:
             if not self._decider.may_start_anyway(container, error):
                 raise
             return True
+        # What looks like a node agent is a workload once it has a device.
+        return isinstance(decision, Assignment) or bool(container.agent_volume and not container.privileged)
 
     async def _needs_view(self, container: Container) -> bool:
         """Return whether it is a problem if the container runs with no view."""
