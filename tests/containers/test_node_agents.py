@@ -8,7 +8,7 @@ PLUGINS = "/var/lib/kubelet/device-plugins"
 @on(RUNC, PODMAN)
 def test_an_agent_is_left_alone(sandbox, engine, serve):
     daemon = serve()
-    folders = [PLUGINS, "/var/lib/k0s/kubelet/plugins_registry", "/var/lib/kubelet/plugins", "/run/nri"]
+    folders = [PLUGINS, "/var/lib/k0s/kubelet/plugins", "/var/lib/k8s/plugins_registry", "/run/nri"]
     sandbox.sh(f"mkdir -p {' '.join(folders)}")
     for folder in ["/dev/infiniband", *folders]:
         assert not has_view(engine.start(binds=[folder]))

@@ -25,10 +25,11 @@ _SANDBOX = ("io.kubernetes.cri.sandbox-id", "io.kubernetes.cri-o.SandboxID")
 _NAMESPACE = ("io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace")
 _POD = ("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")
 _NAME = ("io.kubernetes.cri.container-name", "io.kubernetes.container.name")
-#: What a node's agents mount from the host. Distributions keep kubelet's folder in various places.
+#: What a node's agents mount from the host. Kubelet's --root-dir may have any place and name.
 _AGENT_VOLUME = re.compile(
     r"/dev/infiniband"
-    r"|.*/kubelet/(plugins|plugins_registry|device-plugins(/kubelet\.sock)?)"
+    r"|.*/kubelet/(plugins|device-plugins(/kubelet\.sock)?)"
+    r"|.*/plugins_registry"
     r"|(/var)?/run/nri(/nri\.sock)?"
 )
 
