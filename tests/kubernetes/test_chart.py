@@ -106,6 +106,10 @@ def test_the_usual_values_reach_the_daemon_set():
     assert rendered["DaemonSet"]["spec"]["updateStrategy"] == {"type": "OnDelete"}
 
 
+def test_null_takes_the_pods_labels_back():
+    assert render("--set=podLabels=null,podAnnotations=null,extraArgs=null") == render()
+
+
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
 def test_a_policy_file_comes_through_unchanged(tmp_path, sample):
     policy = policy_of(render(f"--set-file=policy={sample}", NO_SKIPS), tmp_path)
@@ -137,6 +141,8 @@ def test_audit_and_topology_reach_the_policy_and_roll_the_pods(tmp_path):
         ),
         ("--set-literal=policy=views: [{match: {}}]", "policy.views[0].name: is missing"),
         ("--set=image.digest=latest", "digest"),
+        ("--set=serviceAccount=null", "missing property 'serviceAccount'"),
+        ("--set=updateStrategy=null", "missing property 'updateStrategy'"),
     ],
 )
 def test_a_mistake_is_named(argument, words):

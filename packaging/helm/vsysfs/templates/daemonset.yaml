@@ -15,7 +15,7 @@ spec:
     metadata:
       labels:
         {{- include "vsysfs.labels" . | nindent 8 }}
-        {{- range $key, $value := omit .Values.podLabels "app.kubernetes.io/name" "app.kubernetes.io/instance" }}
+        {{- range $key, $value := omit (.Values.podLabels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/instance" }}
         {{ $key | quote }}: {{ $value | quote }}
         {{- end }}
       annotations:
