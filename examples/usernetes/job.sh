@@ -7,6 +7,8 @@
 #SBATCH --gres=gpu:2
 set -eu
 trap 'make down-v' EXIT
+# The node would outlive a job that is cancelled or runs out of time: a signal alone does not run that trap.
+trap 'exit 129' HUP; trap 'exit 130' INT; trap 'exit 143' TERM
 
 # `make up` must run inside the job: it hands SLURM_JOB_GPUS to the node.
 make up

@@ -2,7 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -120,6 +123,34 @@ def test_a_drivers_default_command_is_kept_and_an_edited_override_is_unwired(mac
     assert render(machine.root) == before
 
 
+def test_compose_expands_nothing_in_a_drivers_entrypoint(machine):
+    dockerfile = 'FROM localhost/node\nENTRYPOINT ["sh", "-c", "exec /dranet --node=$NODE"]\n'
+    machine.write(FORK | {"/Dockerfile.dra": dockerfile})
+    machine.install("usernetes", policy=POLICY)
+    assert render(machine.root, NODE="host")["dranet"]["entrypoint"][-1] == "exec /dranet --node=$$NODE"
+
+
+def test_two_drivers_of_one_image_build_it_once(machine):
+    second = "  second: {image: usernetes_dra, privileged: true, volumes: ['node-var:/var']}\n  dranet:\n"
+    compose = FORK["/docker-compose.yaml"].replace("  dranet:\n", second)
+    machine.write(FORK | {"/docker-compose.yaml": compose})
+    steps = machine.install("usernetes", policy=POLICY).steps
+    assert len(steps) == len(set(steps))
+
+    dockerfile = machine / "Dockerfile.dra"
+    dockerfile.write_text(dockerfile.read_text() + "# later\n")
+    machine.uninstall("usernetes")
+    assert dockerfile.read_text() == FORK["/Dockerfile.dra"] + "# later\n"
+
+
+def test_the_package_alone_knows_its_version():
+    """A node mounts the package without pip's record of it."""
+    checkout = Path(__file__).parents[2]
+    code = "from vsysfs.base.version import installed_version; print(installed_version())"
+    found = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=checkout, text=True)
+    assert found.strip() == tomllib.loads((checkout / "pyproject.toml").read_text())["project"]["version"]
+
+
 def test_a_driver_that_cannot_be_wired_is_named(machine):
     machine.write(FORK | {"/Dockerfile.dra": "FROM localhost/driver\n"})
     notes = machine.install("usernetes", policy=POLICY).notes
@@ -127,17 +158,25 @@ def test_a_driver_that_cannot_be_wired_is_named(machine):
     assert "vsysfs" not in json.dumps(render(machine.root)["dranet"])
 
 
-def test_the_job_script_takes_the_cluster_down_whatever_happens(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("end", "code"),
+    [
+        ("exit 3", 3),
+        # As `scancel` and the time limit do, these signal the script and its command alike.
+        *((f"kill -{n} $PPID $$", 128 + n) for n in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)),
+    ],
+)
+def test_the_job_script_takes_the_cluster_down_whatever_happens(tmp_path, monkeypatch, end, code):
     need_tool("make")
     (tmp_path / "Makefile").write_text(
         "up shell kubeadm-init install-flannel kubeconfig down-v:\n\t@echo $@\n"
     )
     (tmp_path / "kubectl").symlink_to(need_tool("true"))
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    argv = [EXAMPLE / "job.sh", "sh", "-c", 'echo "$KUBECONFIG"; exit 3']
+    argv = ["env", "--default-signal", EXAMPLE / "job.sh", "sh", "-c", f'echo "$KUBECONFIG"; {end}']
     result = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
     lines = result.stdout.split()
-    assert (result.returncode, lines[0], lines[-2:]) == (3, "up", [f"{tmp_path}/kubeconfig", "down-v"])
+    assert (result.returncode, lines[0], lines[-2:]) == (code, "up", [f"{tmp_path}/kubeconfig", "down-v"])
 
 
 @pytest.fixture
@@ -230,6 +269,8 @@ def test_a_node_on_an_old_image_says_so(checkout, sandbox, on_error, state):
 @pytest.mark.on_request
 @pytest.mark.timeout(1800)
 def test_the_image_step_builds_what_the_daemon_needs(checkout, tmp_path, debian):  # noqa: F811
+    own_step = "RUN apt-get update && apt-get install -y --no-install-recommends g++\n"
+    checkout.write({"/Dockerfile": CHECKOUT["/Dockerfile"] + own_step})
     checkout.install("usernetes", policy=POLICY)
     service = render(checkout.root, **JOB)["node"]
     with Sandbox(tmp_path, network=False) as sandbox, Podman(sandbox, hooks={}) as podman:
@@ -245,6 +286,10 @@ def test_the_image_step_builds_what_the_daemon_needs(checkout, tmp_path, debian)
         node = podman.start(*run_flags(service), privileged=True, rootfs=rootfs)
         look = f"vsysfs serve --node --host=h100 --policy={POLICY} -- ls /sys/class/infiniband"
         assert node.sh(look, timeout=300) == "mlx5_2\nmlx5_3\n"
+        assert node.sh("for tool in gcc g++ pkg-config; do command -v $tool || :; done").split() == [
+            "/usr/bin/gcc",
+            "/usr/bin/g++",
+        ]
 
 
 def test_a_service_beside_the_node_has_the_same_view(sandbox, h100):

@@ -2,19 +2,15 @@
 
 import os
 import zlib
-from functools import cache
 from pathlib import Path
 
 
-@cache
 def installed_version() -> str:
-    """Return the version that was installed at the first call. A daemon calls this as it starts."""
-    from importlib.metadata import PackageNotFoundError, version  # imported late, as it is slow to load
+    """Return this code's release, as in pyproject.toml.
 
-    try:
-        return version("vsysfs")
-    except PackageNotFoundError:
-        return "unknown"
+    It does not ask pip's record of the package, which a Usernetes node lacks.
+    """
+    return "0.2.0"
 
 
 def code_stamp() -> int:

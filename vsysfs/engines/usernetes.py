@@ -19,7 +19,7 @@ from vsysfs.base.runtime_dir import SYSTEM
 from vsysfs.engines.compose_file import literal, override_path, read_compose, volume_targets, write_compose
 from vsysfs.engines.formats import ConfigFile, text_of
 from vsysfs.engines.service import UNIT, command_line, serve_command, unit_text
-from vsysfs.engines.usernetes_image import PYTHON, SOURCE, add_step, list_instruction, remove_step
+from vsysfs.engines.usernetes_image import PYTHON, SOURCE, add_step, has_step, list_instruction, remove_step
 from vsysfs.engines.wiring import HEADER, Setup
 from vsysfs.policy.file.model import Policy
 from vsysfs.policy.selection.limit_job import limit_variables
@@ -158,7 +158,8 @@ def _wire_driver(setup: Setup, compose: ConfigFile, override: ConfigFile, name: 
     files, service = setup.files, compose.get(dict, "services", name) or {}
     own = override.get(dict, "services", name) or {}
     dockerfile = _dockerfile_of(service)
-    entrypoint = service.get("entrypoint") or list_instruction(files, dockerfile, "ENTRYPOINT")
+    images_entrypoint = list_instruction(files, dockerfile, "ENTRYPOINT") or ()
+    entrypoint = service.get("entrypoint") or list(map(literal, images_entrypoint))
     if "entrypoint" in own:
         obstacle = f"{override.name} gives it an entrypoint"
     elif not service.get("privileged"):
@@ -166,7 +167,7 @@ def _wire_driver(setup: Setup, compose: ConfigFile, override: ConfigFile, name: 
     elif not text_of(files, dockerfile) or not entrypoint:
         obstacle = f"there is no {files.shown(dockerfile)} with an ENTRYPOINT in list form"
     else:
-        if dockerfile != _DOCKERFILE:
+        if not has_step(files, dockerfile):  # another service may share it
             _wire_image(setup, compose, name, dockerfile)
         _wire_service(setup, override, name, {"type": "tmpfs", "target": _DRIVERS_STATE, "x-vsysfs": True})
         serve = serve_command(PYTHON, f"{_DRIVERS_STATE}/vsysfs", setup.policy_path, None)

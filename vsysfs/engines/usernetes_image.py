@@ -15,6 +15,11 @@ PYTHON = f"{VENV}/bin/python"
 SOURCE = "/usr/local/lib/vsysfs/source"
 _BEGIN, _END = "\n# Added by `vsysfs install usernetes`, from here ...\n", "# ... to here.\n"
 _BUILD_TOOLS = "gcc libc6-dev libfuse3-dev pkg-config python3-dev"
+_LIST_PACKAGES = "dpkg-query -W | cut -f1"
+
+
+def has_step(files: Files, dockerfile: str) -> bool:
+    return _BEGIN in text_of(files, dockerfile)
 
 
 def add_step(files: Files, dockerfile: str) -> None:
@@ -46,12 +51,15 @@ def _step() -> str:
     needs = [need for need in importlib.metadata.requires("vsysfs") or () if "extra ==" not in need]
     steps = [
         "apt-get update",
-        f"apt-get install -y --no-install-recommends fuse3 libudev1 python3-venv {_BUILD_TOOLS}",
+        "apt-get install -y --no-install-recommends fuse3 libudev1 python3-venv",
+        f"had=$({_LIST_PACKAGES})",
+        f"apt-get install -y --no-install-recommends {_BUILD_TOOLS}",
         f"python3 -m venv {VENV}",
         f"{VENV}/bin/pip install --no-cache-dir {shlex.join(needs)}",
         f'echo {SOURCE} >"$(echo {VENV}/lib/python3*/site-packages)/vsysfs.pth"',
         f"printf '#!/bin/sh\\nexec {PYTHON} -P -m vsysfs \"$@\"\\n' >/usr/local/bin/vsysfs",
         "chmod 755 /usr/local/bin/vsysfs",
-        f"apt-get purge -y --auto-remove {_BUILD_TOOLS}",
+        # Remove only what came with the tools. The image may have had a compiler, or packages that need one.
+        f'apt-get purge -y $({_LIST_PACKAGES} | grep -vxF "$had")',
     ]
     return "RUN " + " \\\n  && ".join(steps) + "\n"
