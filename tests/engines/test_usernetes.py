@@ -253,6 +253,21 @@ def test_a_forks_driver_finds_only_the_jobs_adapters(machine, sandbox, host):
     assert set(found) == folders | JOBS_DEVICES.adapters | JOBS_DEVICES.rdma_nodes
 
 
+def test_each_new_node_gets_its_jobs_limit_though_run_is_a_volume(machine, sandbox, host):
+    """The kernel often gives a node's mount namespace the number that the last one had."""
+    machine.write(FORK)
+    machine.install("usernetes", policy=POLICY)
+    with Podman(sandbox, user=True, hooks={}) as podman:
+        for gpu in range(5):
+            sandbox.sh("rm -rf node venv", cwd=sandbox.folder)
+            node = node_of(podman, render(machine.root, SLURM_JOB_GPUS=str(gpu))["node"])
+            node.replay(host, (machine / "vsysfs.d/units/vsysfs.service").read_text())
+            node.boot()
+            node.sh("systemctl start vsysfs")
+            assert seen_by(node).adapters == {f"mlx5_{gpu}"}
+            podman.remove(podman.command("ps", "--quiet", "--no-trunc").stdout.strip())
+
+
 @pytest.mark.parametrize(("on_error", "state"), [("fail", "failed"), ("skip", "active")])
 def test_a_node_on_an_old_image_says_so(checkout, sandbox, on_error, state):
     checkout.install("usernetes", on_error=on_error)

@@ -36,8 +36,11 @@ def node_record(decider: Decider, records: Records, keeper_pid: int) -> Record |
     from vsysfs.policy.selection.decide import assign_limit
 
     here = mount_namespace("self")
+    # The runtime folder may outlive a node, and the kernel gives its namespace's number to the next one.
+    booted = ProcessId.of(1).started
+    since_boot = (r for r in records if r.process and r.process.started >= booted)
     earlier = next(
-        (r for r in records if r.view and (r.view.origin, r.view.namespace) == ("node", here)), None
+        (r for r in since_boot if r.view and (r.view.origin, r.view.namespace) == ("node", here)), None
     )
     if earlier and decider.policies.loaded is None:
         return None
