@@ -1,11 +1,11 @@
 """Usernetes: the override as Compose reads it, and a rootless node with containerd and runc nested in it."""
 
+import importlib.metadata
 import json
 import os
 import signal
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -146,9 +146,9 @@ def test_two_drivers_of_one_image_build_it_once(machine):
 def test_the_package_alone_knows_its_version():
     """A node mounts the package without pip's record of it."""
     checkout = Path(__file__).parents[2]
-    code = "from vsysfs.base.version import installed_version; print(installed_version())"
+    code = "from vsysfs.base.version import VERSION; print(VERSION)"
     found = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=checkout, text=True)
-    assert found.strip() == tomllib.loads((checkout / "pyproject.toml").read_text())["project"]["version"]
+    assert found.strip() == importlib.metadata.version("vsysfs")
 
 
 def test_a_driver_that_cannot_be_wired_is_named(machine):

@@ -8,6 +8,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from ruamel.yaml import YAML
 
+from vsysfs.base.version import VERSION
+
 CHECKOUT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
 
@@ -22,4 +24,4 @@ def test_the_locked_versions_meet_the_requirements():
 
 def test_the_chart_has_the_projects_version():
     chart = YAML(typ="safe").load(CHECKOUT / "packaging/helm/vsysfs/Chart.yaml")
-    assert chart["version"] == chart["appVersion"] == PYPROJECT["project"]["version"]
+    assert chart["version"] == chart["appVersion"] == VERSION

@@ -4,13 +4,8 @@ import os
 import zlib
 from pathlib import Path
 
-
-def installed_version() -> str:
-    """Return this code's release, as in pyproject.toml.
-
-    It does not ask pip's record of the package, which a Usernetes node lacks.
-    """
-    return "0.2.0"
+#: The release. It stands here, and pyproject.toml reads it, because a Usernetes node has only the source.
+VERSION = "0.2.0"
 
 
 def code_stamp() -> int:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vsysfs.base.version import installed_version
+from vsysfs.base.version import VERSION
 from vsysfs.cli import usage
 
 #: For each command, the module of `vsysfs.cli.commands` that has a function of the same name. That function's
@@ -20,7 +20,7 @@ _MODULES = {
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"vsysfs {installed_version()}")
+        print(f"vsysfs {VERSION}")
         raise typer.Exit
 
 

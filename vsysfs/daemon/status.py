@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from vsysfs.base.version import installed_version
+from vsysfs.base.version import VERSION
 from vsysfs.daemon.machine import Machine
 from vsysfs.daemon.policies import Policies
 from vsysfs.daemon.problems import Effect, Problems
@@ -48,7 +48,7 @@ class WorkerStatus:
         """Return the daemon's version and policy."""
         policy = self._policies.loaded
         return {
-            "daemon_version": installed_version(),
+            "daemon_version": VERSION,
             "policy": str(policy.path) if policy and policy.path else None,
             "audit": bool(policy and policy.audit),
         }

@@ -27,7 +27,7 @@ from vsysfs.base.log_stream import LogStream
 from vsysfs.base.protocol import Go, Op
 from vsysfs.base.text import printable
 from vsysfs.base.typed_json import from_json
-from vsysfs.base.version import code_stamp, installed_version
+from vsysfs.base.version import code_stamp
 from vsysfs.daemon.admission import Admission
 from vsysfs.daemon.decider import Decider
 from vsysfs.daemon.detach import detach_each
@@ -246,7 +246,6 @@ class Worker:
     async def _prepare_policy(self) -> None:
         if not await self._try_policy():
             self._run_part("reading the policy", self._wait_for_policy)
-        await trio.to_thread.run_sync(installed_version)  # before an upgrade can change the answer
         await self._refusing.check()
         self._run_part("the check of the policy's views", self._refusing.run)
 
