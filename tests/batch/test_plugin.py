@@ -113,12 +113,19 @@ def test_a_user_is_told_of_their_own_step_alone_and_root_of_a_job(site):
 
 
 @ON_ONE_RELEASE
+def test_a_user_asks_about_a_very_deep_path(site):
+    path = "/sys/class/infiniband/mlx5_7" + "/a" * 1500
+    assert json.loads(site.srun("--gres=gpu:1", f"vsysfs explain {path} --json"))["state"] == "hidden"
+
+
+@ON_ONE_RELEASE
 def test_the_socket_for_jobs_takes_no_other_request(site):
     ask = (
         "import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect('\\0vsysfs-jobs');"
         "s.sendall(sys.argv[1].encode()); s.shutdown(socket.SHUT_WR); print(s.recv(999).decode())"
     )
-    for request in ('{"op": "detach", "names": []}', '{"op": "explain", "path": 1}', "[" * 5000, ""):
+    paths = [json.dumps({"op": "explain", "path": p}) for p in (1, "/sys", "sys/../etc", "sys" + "/a" * 1500)]
+    for request in ('{"op": "detach", "names": []}', *paths, "[" * 5000, ""):
         assert "error" in json.loads(site.run("srun", "python3", "-Sc", ask, request).stdout)
     assert "Traceback" not in site.daemon.log
 

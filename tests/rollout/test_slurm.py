@@ -1,5 +1,7 @@
 """Audit and detach for the steps of a real Slurm, on a node without `ConstrainDevices`."""
 
+import json
+
 import pytest
 
 from tests.batch.site import NEAREST, slurm_site
@@ -37,6 +39,8 @@ def test_audit(site):
     with site.shell("--gres=gpu:1") as step:
         assert step(LOOK) == plain(site)
         assert step(f"{MOUNTS}; echo $APPTAINER_MOUNT") == "0\n\n"
+        assert step("vsysfs explain mlx5_7 | cat").startswith("mlx5_7: would be hidden\n")
+        assert json.loads(step("vsysfs explain mlx5_7 --json"))["state"] == "hidden"
         [found] = status_of(site.daemon)["audited"]
     assert found["name"].startswith("Slurm job ")
     assert (found["gpu_names"], found["adapters"]) == (["GPU0"], ["mlx5_0"])

@@ -17,6 +17,8 @@ from vsysfs.view.view import View
 
 _MAX_LINKS = 40
 _MAX_PATH = 4096
+#: No device lies this many folders below a hidden bridge.
+_MAX_BELOW = 64
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,17 @@ class Step:
     mode: int | None = None  # None if nothing is there
     link: str | None = None
     refused: bool = False
+    audit: bool = False  # the view is only audited, so the job has the real /sys
 
     @classmethod
     def of(cls, path: str, verdict: Mapping[str, Any]) -> Self:
-        return cls(path, *(verdict[key] for key in ("state", "reason", "mode", "link", "refused")))
+        facts = {key: verdict[key] for key in ("state", "reason", "mode", "link", "refused")}
+        return cls(path, **facts, audit=verdict.get("audit", False))
+
+    @property
+    def answer(self) -> str:
+        """The state, in words that are true of the job as it runs."""
+        return f"would be {self.state}" if self.audit and self.state != "absent" else self.state
 
 
 def explain_in_policy(path: str, policy: Path, view_name: str | None, host: str | None) -> list[Step]:
@@ -144,6 +153,7 @@ def _with_deeper_reason(stop: Step, rest: list[str], ask: Callable[[str], Step])
     names = [name for name in rest if name not in ("", ".")]
     if stop.state != "hidden" or ".." in names:
         return stop
+    del names[_MAX_BELOW:]
     while names:
         if (deeper := ask("/".join([stop.path, *names]))).state == "hidden":
             return deeper

@@ -81,7 +81,7 @@ def _print(path: str, steps: "list[Step]") -> None:
 
     *links, last = steps
     screen = Screen()
-    screen.line(path, ": ", styled(last.state, _STYLES[last.state]))
+    screen.line(path, ": ", styled(last.answer, _STYLES[last.state]))
     for link in links:
         if link.path != path.strip("/"):
             screen.line(f"  link  /{link.path}")
