@@ -130,6 +130,12 @@ def test_the_socket_for_jobs_takes_no_other_request(site):
     assert "Traceback" not in site.daemon.log
 
 
+@ON_ONE_RELEASE
+def test_a_step_that_starts_in_a_covered_folder_has_the_view_there(site):
+    assert site.srun("--gres=gpu:1", "echo nvidia[0-9]", cwd="/dev") == "nvidia0\n"
+    assert site.srun("--gres=gpu:1", "echo infiniband/*", cwd="/sys/class") == "infiniband/mlx5_4\n"
+
+
 def test_tasks_with_a_gpu_each_share_one_view(site):
     may_open = "for n in /dev/nvidia[0-9]; do [ -r $n ] && echo $n; done"
     script = f"echo $SLURM_PROCID $({BRIEF}) $({may_open}) $(readlink /proc/self/ns/mnt)"

@@ -62,6 +62,7 @@ static const char *const REPORTED[] = {
     "APPTAINER_MOUNT", "SINGULARITY_MOUNT", "ZE_FLAT_DEVICE_HIERARCHY", "NCCL_IB_HCA", "UCX_NET_DEVICES",
     "MELLANOX_VISIBLE_DEVICES", "VSYSFS_PROLOG", "FI_PROVIDER", "I_MPI_OFI_PROVIDER", "XDG_RUNTIME_DIR",
     "PYXIS_CONTAINER_NAME", NULL};
+static const char *const COVERED[] = {"/sys", "/dev", "/proc"};
 /* Folders of /dev with no node of ours. Some are large, and users may fill others. */
 static const char *const NOT_SEARCHED[] = {"block", "char", "cpu", "hugepages", "mqueue", "pts", "shm", NULL};
 
@@ -222,10 +223,9 @@ static void make_namespace(void) {
     int task = syscall(PIDFD_OPEN, first, 0);
     if (task < 0 || setns(task, CLONE_NEWNS) || unshare(CLONE_NEWNS))
         give_up("cannot make a mount namespace", "", strerror(errno));
-    const char *const covered[] = {"/sys", "/dev", "/proc"};
     for (int i = 0; i < 3; i++)
-        if (mount(NULL, covered[i], NULL, MS_REC | MS_SLAVE, NULL))
-            give_up("cannot part the step's mounts from the node's in ", covered[i], strerror(errno));
+        if (mount(NULL, COVERED[i], NULL, MS_REC | MS_SLAVE, NULL))
+            give_up("cannot part the step's mounts from the node's in ", COVERED[i], strerror(errno));
     eventfd_write(has_namespace, 1);
 }
 
@@ -325,6 +325,14 @@ static void return_to_working_folder(void) {
         slurm_error("vsysfs: warning: cannot return to %s, so the task starts in /: %m", working_folder);
 }
 
+/* A task that started in one of these folders is still in the real one, below the view's mounts. */
+static void enter_working_folder_anew(void) {
+    char now[PATH_MAX];
+    for (int i = 0; i < 3 && getcwd(now, sizeof now); i++)
+        if (!strncmp(now, COVERED[i], strlen(COVERED[i])) && !chdir(now))
+            return;
+}
+
 /* Says why the step has no view, and ends the task unless it may start. Only the node's first task prints. */
 static void go_without_view(const char *cause, int may_start, int task) {
     if (task == 0)
@@ -365,6 +373,7 @@ int slurm_spank_task_init(spank_t spank, int argc, char **argv) {
             slurm_error("vsysfs: warning: %s", line + start);
     }
     free(text);
+    enter_working_folder_anew();
     return 0;
 }
 
