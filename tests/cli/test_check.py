@@ -121,6 +121,19 @@ def test_views_that_depend_on_a_container_say_so(vsysfs, h100, policy):
     assert words.endswith("5 views, 0 warnings.")
 
 
+def test_views_that_a_slurm_step_can_match_say_so(vsysfs, h100, policy):
+    path = policy(
+        "name: opt-out, match: {comment: novsysfs}, skip: true",
+        "name: debug, match: {partition: debug}, rdma: [mlx5_8]",
+        "name: job, match: {}, rdma: nearest",
+    )
+    words = vsysfs("check", path, "--host", h100).words
+    assert "opt-out: Slurm steps that match are left alone" in words
+    assert "debug: for Slurm steps that match gpus those that Slurm grants rdma mlx5_8, as far as Sl" in words
+    assert "job: for containers and Slurm steps that match gpus those that the runtime or Slurm" in words
+    assert "A container or Slurm step that no view matches" in words
+
+
 def test_a_view_that_depends_on_a_job_can_be_tried(vsysfs, h100, policy, monkeypatch):
     path = policy("name: job, gpus: {from: slurm}, rdma: nearest")
     monkeypatch.delenv("SLURM_JOB_GPUS", raising=False)

@@ -116,6 +116,11 @@ def test_a_late_skip_is_left_only_privileged_containers(vsysfs, policy, h100):
     assert "warning: ops: matches only privileged containers" in vsysfs("check", path, "--host", h100).words
 
 
+def test_a_late_opt_out_is_left_no_step(vsysfs, policy, h100):
+    path = policy("name: job, match: {}", "name: opt-out, match: {comment: a}, skip: true")
+    assert "opt-out: never matches: all its Slurm steps go" in vsysfs("check", path, "--host", h100).words
+
+
 def test_a_slip_in_exclude(warned, h100_inventory):
     slips = "MLX5_0, mlx5-1, mlx5_O, mxl5_3, 'MLX5_4*'"
     others = "mlx5_2, mlx5_99, mlx4_0, mlx5_bond_0, 'efa*', 'ff:00.0'"
@@ -131,6 +136,8 @@ def test_a_slip_in_exclude(warned, h100_inventory):
         (["name: job, gpus: {from: slurm}"], True),
         (["name: job, match: {partition: a, namespace: b}"], True),
         (["name: job, gpus: {from: slurm}", "name: off, match: {comment: x}, skip: true"], True),
+        (["name: job, rdma: nearest", "name: off, match: {comment: x}, skip: true"], True),
+        (["name: off, match: {comment: x}, skip: true"], False),
         (["name: job, match: {}, gpus: {from: slurm}"], False),
         (["name: job, gpus: {from: slurm}", "name: all, match: {}"], False),
         (["name: job, gpus: [0]"], False),

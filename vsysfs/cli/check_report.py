@@ -9,16 +9,23 @@ from vsysfs.cli.output import Screen, print_json, styled
 from vsysfs.host.inventory import Port
 from vsysfs.policy.assignment import reason_key
 from vsysfs.policy.file.wording import counted
+from vsysfs.policy.selection.matching import matched_kinds
 from vsysfs.report.check import Checked
 from vsysfs.report.devices import fabric_of, id_of, is_bare, name_of
 from vsysfs.report.host_data import host_data
-from vsysfs.report.preview import Preview
+from vsysfs.report.preview import RUNTIME, Preview
 from vsysfs.report.survey import Survey
 
 _UNMATCHED = {
-    "granted": "A container that no view matches sees what the runtime granted it.",
-    "skip": "A container that no view matches is left alone.",
-    "refuse": "A container that no view matches may not start.",
+    "granted": "A container or Slurm step that no view matches sees what it was granted.",
+    "skip": "A container or Slurm step that no view matches is left alone.",
+    "refuse": "A container or Slurm step that no view matches may not start.",
+}
+#: Who grants the devices, by what a view matches.
+_GRANTERS = {
+    "containers": RUNTIME,
+    "Slurm steps": "Slurm",
+    "containers and Slurm steps": f"{RUNTIME} or Slurm",
 }
 
 
@@ -65,7 +72,8 @@ def print_report(path: str, checked: Checked) -> None:
     screen.line()
     screen.paragraph(_UNMATCHED[policy.unmatched])
     if policy.limit:
-        screen.paragraph(f"The limit at {policy.where('limit')} caps every container that is not skipped.")
+        where = policy.where("limit")
+        screen.paragraph(f"The limit at {where} caps every container or Slurm step that is not skipped.")
     for warning in warnings:
         screen.paragraph(warning.message, styled("warning: ", "bold yellow"))
     counts = f"{counted(len(policy.views), 'view')}, {counted(len(warnings), 'warning')}"
@@ -73,24 +81,25 @@ def print_report(path: str, checked: Checked) -> None:
 
 
 def _print_view(screen: Screen, drawing: Drawing, view: Preview) -> None:
-    name = view.rule.name
+    name, kinds = view.rule.name, matched_kinds(view.rule)
     if view.rule.skip:
-        screen.line(styled(name, "bold"), ": containers that match are left alone")
+        screen.line(styled(name, "bold"), f": {kinds} that match are left alone")
         return
     use = "for mount, run and --view"
     if view.rule.grant:
         use = f"grants its devices to containers that {'match' if view.rule.match else 'ask for it'}"
     elif view.among_granted:
-        use = "for containers that match"
+        use = f"for {kinds} that match"
     if view.rule.hostnames:
         use += f", on nodes named {' or '.join(view.rule.hostnames)}"
     screen.line(text.view_label(drawing, name), f": {use}")
     for key in ("gpus", "rdma"):
         names = ", ".join(name_of(d) + (" (no ibdev)" if is_bare(d) else "") for d in view.chosen_by(key))
         if key in view.depends:
-            words = view.depends[key] + (f" (here and now: {names})" if names else "")
+            words = view.depends[key].replace(RUNTIME, _GRANTERS[kinds])
+            words += f" (here and now: {names})" if names else ""
         elif names and view.among_granted:
-            words = f"{names}, as far as the runtime grants them"
+            words = f"{names}, as far as {_GRANTERS[kinds]} grants them"
         elif not names and getattr(view.rule, key) == "granted":
             words = "none (`granted`, the default, means none outside a container)"
         else:

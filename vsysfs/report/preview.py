@@ -13,6 +13,9 @@ from vsysfs.policy.selection.sources import SOURCES
 from vsysfs.report.devices import Listed
 from vsysfs.report.survey import Survey
 
+#: What `Preview.depends` calls whoever grants a job its devices.
+RUNTIME = "the runtime"
+
 
 @dataclass(frozen=True)
 class PolicyWarning:
@@ -82,12 +85,12 @@ def _depends(rule: ViewRule) -> dict[str, str]:
         if source := rule.sources.get(key):
             found[key] = SOURCES[key][source].gives
         elif selector == "granted" and (rule.match or rule.grant):
-            found[key] = "those that the runtime grants"
+            found[key] = f"those that {RUNTIME} grants"
     nearest = rule.uses_nearest
     if nearest and "rdma" in found:
         found["rdma"] = f"the nearest to its GPUs of {found['rdma']}"
     elif nearest and rule.match and not rule.grant:
-        found["rdma"] = "the nearest to its GPUs of those that the runtime grants"
+        found["rdma"] = f"the nearest to its GPUs of those that {RUNTIME} grants"
     elif nearest and "gpus" in rule.sources:
         found["rdma"] = "the nearest to its GPUs, or all if it has none"
     for key in found:

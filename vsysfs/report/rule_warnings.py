@@ -12,7 +12,7 @@ from vsysfs.policy.file.model import Limit, Match, RdmaFilter, Selection, ViewRu
 from vsysfs.policy.file.values import as_address
 from vsysfs.policy.file.wording import listed, quoted
 from vsysfs.policy.selection.devices import gpus_named, ports_named
-from vsysfs.policy.selection.matching import can_match_a_step, shadowed_by
+from vsysfs.policy.selection.matching import can_match_a_step, matched_kinds, shadowed_by
 from vsysfs.policy.topology.seats import Part
 from vsysfs.report.devices import is_bare, name_of, names_in, place_of
 from vsysfs.report.preview import PolicyWarning
@@ -134,7 +134,7 @@ def _shadowed(survey: Survey, view: ViewRule) -> Iterator[PolicyWarning]:
         whole = all(takers.values())
         names = tuple(dict.fromkeys(name for some in takers.values() for name in some)) if whole else first
         fate = "never matches: all its" if whole else "matches only privileged containers: all its other"
-        message = f"{view.name}: {fate} containers go to {' or '.join(names)} first; move it up"
+        message = f"{view.name}: {fate} {matched_kinds(view)} go to {' or '.join(names)} first; move it up"
         yield PolicyWarning("shadowed", (view.name, *names), (), message)
 
 
@@ -142,8 +142,10 @@ def _no_step(survey: Survey) -> Iterator[PolicyWarning]:
     """Warn of a policy that is written for Slurm, and that its plugin would never apply."""
     views = survey.policy.views
     for_slurm = [v for v in views if "slurm" in v.sources.values() or (v.match and v.match.slurm)]
-    dead = [view for view in for_slurm if not can_match_a_step(view)]
-    if dead and not any(can_match_a_step(view) and not view.skip for view in views):
+    # Where only a `skip` view speaks of Slurm, the others are meant for the steps that it leaves.
+    meant = [view for view in for_slurm if not (view.skip and can_match_a_step(view))] or views
+    dead = [view for view in meant if not can_match_a_step(view)]
+    if for_slurm and dead and not any(can_match_a_step(view) and not view.skip for view in views):
         message = (
             f"{', '.join(map(_label, dead))}: no Slurm step can match, so under `vsysfs install slurm` "
             "the policy narrows nothing; `match: {}` takes every step"

@@ -36,6 +36,13 @@ def can_match_a_step(view: ViewRule) -> bool:
     )
 
 
+def matched_kinds(view: ViewRule) -> str:
+    """Return what a view with a `match` is for, in words."""
+    if view.match and view.match.slurm:
+        return "Slurm steps"
+    return "containers and Slurm steps" if can_match_a_step(view) and not view.grant else "containers"
+
+
 def is_for_this_node(view: ViewRule) -> bool:
     """Whether a view's `hostname`, if it has one, fits this machine's name, with or without its domain."""
     name, globs = os.uname().nodename.lower(), _lower(view.hostnames)
@@ -76,6 +83,8 @@ def _privileges(view: ViewRule) -> tuple[bool, ...]:
     """Return the values of `Container.privileged` that a view matches."""
     if view.match is None:
         return ()
+    if view.match.slurm and view.match.privileged is None:  # no step is privileged
+        return (False,)
     # The default keeps a view off privileged containers. Leaving them alone needs no such care, and those
     # that are skipped by namespace (drivers, monitors) mostly are privileged.
     return (False, True) if view.skip and view.match.privileged is None else (bool(view.match.privileged),)
