@@ -22,7 +22,7 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 SlurmdParameters=config_overrides
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
-GresTypes=gpu,nic
+GresTypes=gpu,nic,shard
 NodeName={name} NodeAddr=127.0.0.1 CPUs=32 Gres={gres}
 PartitionName=all Nodes=ALL Default=YES
 PartitionName=debug Nodes=ALL
@@ -34,7 +34,9 @@ OLDEST, NEWEST = RELEASES = ("slurm", "slurm-newest")
 ON_ONE_RELEASE = pytest.mark.parametrize("cluster", [OLDEST], indirect=True)
 
 
-def start_slurm(sandbox, gpu_nodes, *, nic_nodes=(), constrain=False, release=OLDEST, more=None, flags=""):
+def start_slurm(
+    sandbox, gpu_nodes, *, nic_nodes=(), constrain=False, release=OLDEST, more=None, flags="", shards=0
+):
     """Afterwards `srun` and `sbatch` work in the sandbox. Slurm counts the GPUs in the order given.
 
     A MIG slice is several nodes with commas between them.
@@ -66,6 +68,9 @@ def start_slurm(sandbox, gpu_nodes, *, nic_nodes=(), constrain=False, release=OL
     flags = flags and f" Flags={flags}"
     lines = [f"Name=gpu {'MultipleFiles' if ',' in node else 'File'}={node}{flags}\n" for node in gpu_nodes]
     lines += [f"Name=nic File={node}\n" for node in nic_nodes]
+    if shards:
+        gres += f",shard:{shards}"
+        lines.append(f"Name=shard Count={shards}\n")
     constraint = "ConstrainDevices=yes\n" if constrain else ""
     files = {
         "slurm.conf": SETTINGS.format(

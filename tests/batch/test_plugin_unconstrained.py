@@ -72,10 +72,16 @@ def test_adapters_that_a_variable_names(site):
         site.daemon.reload(NEAREST)
 
 
-def test_a_step_with_no_allocation_starts_in_its_working_folder(site):
+def test_a_step_with_no_allocation_has_its_view_and_its_working_folder(site):
+    """The controller knows no such job, so it has nothing that a `match` or a named container asks for."""
     node = site.run("sinfo", "--noheader", "--format=%N").stdout.strip()
     srun = ["srun", "--no-allocate", f"--nodelist={node}", "sh", "-c", "pwd -P; ls /sys/class/infiniband"]
-    assert site.run(*srun, user=False).stdout.startswith(f"{HOME}\nmlx5_0\n")
+    site.daemon.reload("views: [{name: off, match: {comment: a, partition: b}, skip: true}]")
+    try:
+        for env in ({}, {"PYXIS_CONTAINER_NAME": "a"}):
+            assert site.run(*srun, user=False, env=env).stdout.startswith(f"{HOME}\nmlx5_0\n")
+    finally:
+        site.daemon.reload(NEAREST)
 
 
 def test_a_machine_that_shares_plugstack_and_lacks_the_plugin_says_nothing(site):

@@ -26,6 +26,18 @@ def test_where_slurm_only_counts_gpus_a_step_keeps_them_all(tmp_path, release):
         assert site.srun("--gres=gpu:1", NODES) == "/dev/nvidia0 /dev/nvidia1\n"
 
 
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_named_container_has_the_gpu_of_which_its_job_has_a_shard(tmp_path, release):
+    """Only scontrol tells a step without that shard. It prints the job's comment first, as it is."""
+    host, named = small_host(tmp_path, cores=1), {"PYXIS_CONTAINER_NAME": "a"}
+    gres = {"gpu_nodes": ["/dev/nvidia1", "/dev/nvidia0"], "shards": 4}
+    with slurm_site(tmp_path, host, inventory_of(host), constrain=False, release=release, **gres) as site:
+        site.run("salloc", "--no-shell", "--gres=gpu:1")
+        for options in (["--gres=shard:1"], ["--gres=gpu:1", "--comment=a\n\nb"]):
+            script = f"for none in '' --gres=none; do srun -Q $none sh -c '{NODES}'; done"
+            assert site.run("salloc", *options, "sh", "-c", script, env=named).stdout == "/dev/nvidia0\n" * 2
+
+
 def test_mig_slices_that_are_newer_than_the_daemon(tmp_path):
     """Slurm's 1 is the second slice of the first GPU, whose minor is 1, and not the second GPU."""
     host = small_host(tmp_path, d.Gpu(slices=2), d.Gpu(), cores=1)

@@ -1,7 +1,11 @@
 """The daemon's side of a Slurm step, where it reads what a job's user can set."""
 
+import os
+
 from vsysfs.frontends.slurm_controller import Controller, Installation
+from vsysfs.frontends.slurm_job import whole_job
 from vsysfs.frontends.slurm_reports import read_reports, whole_step
+from vsysfs.policy.selection.slurm_step import Report
 
 
 def test_only_a_task_names_the_node_of_which_slurm_is_asked(tmp_path):
@@ -10,6 +14,11 @@ def test_only_a_task_names_the_node_of_which_slurm_is_asked(tmp_path):
     with reports.open() as file:
         assert whole_step(*read_reports(file.fileno(), 0)).env == {}
         assert whole_step(*read_reports(file.fileno(), 1)).env == {"SLURMD_NODENAME": "gpu1"}
+
+
+def test_a_named_container_keeps_its_steps_gpu_whatever_scontrol_says(h100_inventory):
+    step = Report({"SLURM_STEP_GPUS": "2", "SLURM_GPUS_ON_NODE": "1"})
+    assert whole_job(step, step, os.getpid(), h100_inventory, list).env["SLURM_JOB_GPUS"] == "2"
 
 
 def test_what_is_read_of_squeue_and_of_gres_conf(tmp_path):

@@ -15,11 +15,15 @@ from vsysfs.base.slurm_config import config_candidates, config_lines
 
 _ANSWER_SECONDS = 20
 _KEEP_SECONDS = 60  # a job may start a thousand steps a minute
+#: `srun --no-allocate` makes up an id from here on, which the controller does not know.
+_FIRST_MADE_UP_JOB = 0xFFFF0000
 #: squeue's fields for the keys of `match`.
 _FIELDS = {"partition": "%P", "account": "%a", "qos": "%q"}
 #: A job's share of some nodes, as scontrol gives it: "Nodes=a[1-2] CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:0,2)".
 _SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=.* GRES\w*=(.*)", re.MULTILINE)
-_GPU_INDEXES = re.compile(r"\bgpu\b[^(]*\(IDX:([\d,-]+)\)")
+_GPU_INDEXES = re.compile(r"\b(?:gpu|shard|mps)\b[^(]*\(IDX:([\d,-]+)\)")
+#: Newer releases give a job's part of each GPU in turn: "shard:1(0/2,1/2)".
+_GPU_PARTS = re.compile(r"\b(?:shard|mps)\b[^(]*\(([\d/,]+)\)")
 
 
 class Installation(NamedTuple):
@@ -38,6 +42,8 @@ class Controller:
     def facts_of(self, job: int, keys: Collection[str], slurm: Installation) -> dict[str, str]:
         """Return what a job has for these keys of `match`. A key for which it has nothing is left out."""
         facts: dict[str, str] = {}
+        if job >= _FIRST_MADE_UP_JOB:
+            return facts
         if _FIELDS.keys() & keys:
             facts.update(
                 zip(_FIELDS, self._row(job, "|".join(_FIELDS.values()), slurm).split("|"), strict=False)
@@ -67,13 +73,14 @@ class Controller:
 
     def gpu_numbers(self, job: int, node: str, slurm: Installation) -> list[int]:
         """Return what SLURM_JOB_GPUS would say on a node. A step has only the first node's value."""
+        if job >= _FIRST_MADE_UP_JOB:
+            return []
         # The id of an array or of a heterogeneous job stands for all of its jobs.
-        for record in self._ask(slurm, "scontrol", "--details", "show", "job", str(job)).split("\n\n"):
+        listed = self._ask(slurm, "scontrol", "--details", "show", "job", str(job))
+        for record in re.split(r"(?<=\n\n)(?=JobId=)", listed):  # a comment may have an empty line too
             for hosts, resources in _SHARE.findall(record) if record.startswith(f"JobId={job} ") else ():
                 if self._is_among(node, hosts, slurm):
-                    indexes = ",".join(_GPU_INDEXES.findall(resources))
-                    ranges = re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", indexes)
-                    return [n for first, last in ranges for n in range(int(first), int(last or first) + 1)]
+                    return _gpus_in(resources)
         return []
 
     def _is_among(self, node: str, hosts: str, slurm: Installation) -> bool:
@@ -87,6 +94,15 @@ class Controller:
             answers[slurm, command] = now + _KEEP_SECONDS, _run(slurm, *command)
         self._answers = answers
         return answers[slurm, command][1]
+
+
+def _gpus_in(resources: str) -> list[int]:
+    """Return the numbers of the GPUs that scontrol's list of resources gives a job, in whole or in part."""
+    ranges = re.findall(r"(\d{1,4})(?:-(\d{1,4}))?", ",".join(_GPU_INDEXES.findall(resources)))
+    numbers = [n for first, last in ranges for n in range(int(first), int(last or first) + 1)]
+    for parts in _GPU_PARTS.findall(resources):
+        numbers += [n for n, part in enumerate(parts.split(",")) if not part.startswith("0")]
+    return numbers
 
 
 def _count_only_hosts(slurm: Installation) -> Iterator[str]:

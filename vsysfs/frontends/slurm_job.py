@@ -28,8 +28,11 @@ def whole_job(
     nodes = {rdev: opens or of_job.get(rdev, False) for rdev, opens in step.nodes.items()}
     job = Report({k: v for k, v in step.env.items() if not re.search("GPUS|_NICS", k)}, nodes)
     gpus = counted_gpus(inventory)
-    if len(access.usable_gpus(gpus, job.may_open)) == len(gpus) and (numbers := gpu_numbers()):
-        job.env |= {"SLURM_JOB_GPUS": ",".join(map(str, numbers)), "SLURM_GPUS_ON_NODE": str(len(numbers))}
+    if len(access.usable_gpus(gpus, job.may_open)) == len(gpus):
+        # The step keeps its own GPUs even if Slurm's answer has a form that we do not know.
+        own_numbers = step.env.get("SLURM_STEP_GPUS", "") if "SLURM_GPUS_ON_NODE" in step.env else ""
+        if numbers := sorted({*map(str, gpu_numbers()), *own_numbers.split(",")} - {""}):
+            job.env |= {"SLURM_JOB_GPUS": ",".join(numbers), "SLURM_GPUS_ON_NODE": str(len(numbers))}
     return job
 
 
