@@ -10,6 +10,7 @@ import pytest
 
 from tests.batch.site import DEVICES, slurm_site
 from tests.batch.slurm import NEWEST, OLDEST
+from tests.support.cri_views import GPU_BY_MINOR
 from tests.support.podman import Podman
 from tests.support.wait import wait_for
 
@@ -105,6 +106,37 @@ def test_each_step_in_a_container_counts_the_gpus_of_the_whole_job(site):
                 wait_for(lambda: len(site.run("squeue", "--noheader").stdout.splitlines()) == 1, "its end")
                 assert "sees only that job's devices" in site.run(*stranger, env=NAMED).stderr
                 assert second(look) == "/dev/nvidia0 /dev/nvidia5 /dev/nvidia7 1\n"
+
+
+@UNCONSTRAINED
+def test_a_step_that_names_a_container_and_joins_none_has_its_gpu(site):
+    """pyxis starts another under `NAME:no_exec`, or if the first step's is not running yet."""
+    look = "echo /dev/nvidia[0-9] $CUDA_VISIBLE_DEVICES"
+    with contextlib.ExitStack() as first_gpu:
+        first_gpu.enter_context(site.job("--gres=gpu:1"))
+        with site.shell("--gres=gpu:1", env=NAMED), site.shell("--gres=gpu:1", env=NAMED) as second:
+            assert second(look) == "/dev/nvidia3 /dev/nvidia5 1\n"
+            joins_second = site.srun(f"--gres=gpu:1 {start_container(second)}", look, env=NAMED)
+            assert joins_second == "/dev/nvidia3 /dev/nvidia5 /dev/nvidia7 2\n"
+
+            # GPU 0 would shift those numbers, so the container cannot have it.
+            first_gpu.close()
+            wait_for(lambda: len(site.run("squeue", "--noheader").stdout.splitlines()) == 2, "its end")
+            *nodes, number = site.run("srun", "--gres=gpu:1", "sh", "-c", look, env=NAMED).stdout.split()
+            assert (len(nodes), number) == (8, "0")
+
+
+@UNCONSTRAINED
+def test_jobs_that_name_one_container_at_once_each_have_their_gpu(site):
+    all_run = "touch named.$SLURM_ARRAY_TASK_ID; until [ $(ls named.* | wc -l) = 4 ]; do sleep 0.1; done"
+    look = "echo $SLURM_STEP_GPUS $CUDA_VISIBLE_DEVICES /dev/nvidia[0-9]"
+    with site.job("--gres=gpu:1"):
+        options = "--array=0-3 --gres=gpu:1 --error=/dev/null"
+        output = site.sbatch(options, f"srun sh -c '{all_run}; {look}'", env=NAMED)
+    in_pci_order = [f"/dev/nvidia{minor}" for minor in GPU_BY_MINOR]
+    assert len(output.splitlines()) == 4
+    for given, number, *nodes in map(str.split, output.splitlines()):
+        assert sorted(nodes, key=in_pci_order.index)[int(number)] == in_pci_order[int(given)], output
 
 
 @UNCONSTRAINED

@@ -18,8 +18,9 @@ zero byte. Both sides pass over a word that they do not know: the plugin stays w
 import os
 import pwd
 import time
+from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -64,6 +65,8 @@ class Steps:
         self._job_socket = JobSocket(admission, status)
         self._podman = PodmanPauses(admission.records, admission.problems)
         self._has_had_a_step = trio.Event()
+        #: A user's steps that name a container start in turn, because each can change the others' views.
+        self._turns = defaultdict[int, trio.Lock](trio.Lock)
 
     async def run(self) -> None:
         """Do what running steps need. A node that never has one does nothing."""
@@ -113,24 +116,24 @@ class Steps:
                 return []
             if not (record and (record.view is None or record.view.mounted)):
                 request = await in_thread(lambda: self._describe(step, own, tasks, pidfd), "Slurm")
-        if request:
-            await admission.admit(request)
-        if (record := admission.records.of_process(holder)) is None:
-            return [_LEFT_ALONE]
-        if record.has_view and not tasks:
-            return []
-        in_force, warning = await named_containers.settle(admission, record)
-        record = admission.records.get(record.key) or record
-        warnings = [warning, await self._podman.prepare_for(record)]
-        if in_force is None or not tasks:
+        async with self._turns[step.uid] if named_containers.name_of(own) else nullcontext():
+            if request and request.step:
+                await admission.admit(replace(request, step=replace(request.step, began=time.monotonic_ns())))
+            if (record := admission.records.of_process(holder)) is None:
+                return [_LEFT_ALONE]
+            if record.has_view and not tasks:
+                return []
+            in_force, warning = await named_containers.settle(admission, record)
+            needs = {t: task_variables(t, inventory, in_force) for t in set(tasks.values()) if in_force}
+            if any(renumbers(found, task.env) for task, found in needs.items()):
+                named_containers.note_renumbered(admission.records, record)
+        warnings = [warning, await self._podman.prepare_for(admission.records.get(record.key) or record)]
+        if not needs:
             return [*_warning_records(dict.fromkeys(warnings, 0)), _LEFT_ALONE]
-        needs = {task: task_variables(task, inventory, in_force) for task in set(tasks.values())}
-        if any(renumbers(found, task.env) for task, found in needs.items()):
-            named_containers.note_renumbered(admission.records, record)
         return _answer_for(tasks, needs, warnings)
 
     def _describe(self, step: Step, own: Report, tasks: dict[int, Report], pidfd: int) -> Request:
-        """Return the step as a container. It may wait for Slurm's controller, and for the user's name."""
+        """Return the step as a container that has not begun. It may wait for Slurm, and for a user's name."""
         pid = pid_of(pidfd)
         machine, policy = self._admission.decider.machine, self._admission.decider.policies.current
         slurm, controller = Installation(Path(os.readlink(f"/proc/{pid}/exe")), step.config), self._controller
@@ -154,7 +157,7 @@ class Steps:
         if name and not shares_containers_between_jobs(step.config):
             name = f"{step.job}_{name}"
         container = replace(_named(step), env=grant.env, nodes=grant.nodes, doubt=grant.doubt, slurm=job)
-        facts = SlurmStep(step.uid, time.monotonic_ns(), own.env.get("XDG_RUNTIME_DIR", ""), name)
+        facts = SlurmStep(step.uid, 0, own.env.get("XDG_RUNTIME_DIR", ""), name)
         return Request(container, pidfd, origin="step", step=facts)
 
 
