@@ -86,10 +86,11 @@ def test_a_line_that_names_the_plugin_itself_is_replaced(node):
 @pytest.mark.parametrize(
     ("match", "warns"), [("", True), ("match: {namespace: a}", True), ("match: {}", False)]
 )
-def test_a_policy_that_can_match_no_step_is_named(node, match, warns):
-    node.write({"/etc/site.yaml": f"views: [{{name: job, rdma: nearest, {match}}}]"})
+@pytest.mark.parametrize("opt_out", ["", "{name: out, match: {comment: novsysfs}, skip: true},"])
+def test_a_policy_that_can_match_no_step_is_named(node, opt_out, match, warns):
+    node.write({"/etc/site.yaml": f"views: [{opt_out} {{name: job, rdma: nearest, {match}}}]"})
     notes = node.install("slurm", policy="/etc/site.yaml").notes
-    assert any("no view can match a Slurm step" in note for note in notes) == warns
+    assert any("no view can narrow a Slurm step" in note for note in notes) == warns
 
 
 def test_a_plugstack_that_slurm_conf_names(node):

@@ -16,6 +16,12 @@ def config_candidates(named: str) -> list[str]:
     return [os.path.abspath(named)] if named else usual
 
 
+def plugstack_path(config: str, lines: Iterable[str]) -> str:
+    """Return the path of plugstack.conf, given that of slurm.conf and its lines."""
+    settings = re.findall(r'(?i)(?<!\S)PlugStackConfig\s*=\s*"?([^\s"]+)', "\n".join(lines))
+    return os.path.join(os.path.dirname(config), settings[-1] if settings else "plugstack.conf")
+
+
 def config_lines(
     path: str,
     read: Callable[[str], str | None],

@@ -20,11 +20,12 @@ def unknowable_matches(policy: Policy, engine: str) -> list[str]:
 
 
 def no_view_for_steps(policy: Policy) -> list[str]:
-    """Return a warning if the policy has views, and none of them can match a Slurm step."""
-    if not policy.views or any(map(can_match_a_step, policy.views)):
+    """Return a warning if no view can narrow a Slurm step. An opt-out beside the others does not count."""
+    views = [view for view in policy.views if not view.skip] or policy.views
+    if not views or any(map(can_match_a_step, views)):
         return []
     return [
-        f"warning: {policy.where('views')}: no view can match a Slurm step; `match: {{}}` takes them all."
+        f"warning: {policy.where('views')}: no view can narrow a Slurm step; `match: {{}}` takes them all."
     ]
 
 

@@ -9,7 +9,13 @@ import tempfile
 from pathlib import Path
 
 from vsysfs.base.errors import BadInput, Failure
-from vsysfs.base.slurm_config import CONFIG_FOLDERS, CONFIGLESS, config_candidates, config_lines
+from vsysfs.base.slurm_config import (
+    CONFIG_FOLDERS,
+    CONFIGLESS,
+    config_candidates,
+    config_lines,
+    plugstack_path,
+)
 from vsysfs.engines.files import Files
 from vsysfs.engines.policy_notes import no_view_for_steps
 from vsysfs.engines.wiring import HEADER, Hook, Setup
@@ -145,10 +151,7 @@ def _plugstacks(files: Files) -> list[str]:
     """Return the path of plugstack.conf, or nothing if there is no slurm.conf."""
     for config in config_candidates(os.environ.get("SLURM_CONF", "")):
         if files.read(config) is not None:
-            settings = re.findall(
-                r'(?i)(?<!\S)PlugStackConfig\s*=\s*"?([^\s"]+)', "\n".join(_lines(files, config))
-            )
-            return [os.path.join(os.path.dirname(config), settings[-1] if settings else "plugstack.conf")]
+            return [plugstack_path(config, _lines(files, config))]
     return []
 
 

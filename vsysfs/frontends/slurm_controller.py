@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vsysfs.base.errors import Failure
-from vsysfs.base.slurm_config import config_candidates, config_lines
+from vsysfs.base.slurm_config import config_candidates, config_lines, plugstack_path
 
 _ANSWER_SECONDS = 20
 _KEEP_SECONDS = 60  # a job may start a thousand steps a minute
@@ -115,13 +115,23 @@ def _count_only_hosts(slurm: Installation) -> Iterator[str]:
 
 def shares_containers_between_jobs(config: str) -> bool:
     """Whether pyxis knows a container by its name alone, as it does by default. `config` is SLURM_CONF."""
-    return not any("container_scope=job" in line for line in _lines_of("plugstack.conf", config))
+    found = _slurm_conf(config)
+    stack = _lines(plugstack_path(found, _lines(found))) if found else []
+    return not any("container_scope=job" in line for line in stack)
 
 
 def _lines_of(name: str, config: str) -> list[str]:
     """Return the lines of a file that lies beside slurm.conf."""
-    found = next(filter(os.path.exists, config_candidates(config)), None)
-    return config_lines(f"{os.path.dirname(found)}/{name}", _read, glob.glob) if found else []
+    found = _slurm_conf(config)
+    return _lines(f"{os.path.dirname(found)}/{name}") if found else []
+
+
+def _slurm_conf(config: str) -> str | None:
+    return next(filter(os.path.exists, config_candidates(config)), None)
+
+
+def _lines(path: str) -> list[str]:
+    return config_lines(path, _read, glob.glob)
 
 
 def _read(path: str) -> str | None:
