@@ -10,13 +10,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from vsysfs.base import linux
 from vsysfs.mounts.dev import DevFound, is_hidden
 from vsysfs.mounts.our_mounts import Table, has_lost_its_folder, is_our_tmpfs
 from vsysfs.mounts.plan import Plan
-from vsysfs.mounts.target import COPY_TIMES, Step, Target, add_copy, copy_of
+from vsysfs.mounts.target import COPY_TIMES, Step, Target, add_copy, bind_onto, copy_of, make_node
 
 #: dev.py makes these.
 _NOT_COPIED = ("infiniband", "ptmx")
+#: The attribute that says what a node is a copy of. Its times would not do: a write to a disk sets them.
+_COPY_OF = "trusted.vsysfs"
 _LOOP_MAJOR, _LOOP_NODES = 7, 256
 _LOOP_PARTITIONS = "/sys/module/loop/parameters/max_part"
 
@@ -32,8 +35,10 @@ class Entry(NamedTuple):
 class HostDev(NamedTuple):
     #: What the host's /dev has, by name.
     host: dict[str, Entry]
-    #: The nodes and links in the job's /dev that we made as copies. The job's own work is not among them.
-    copies: dict[str, Entry]
+    #: The nodes and links that we made in the job's /dev, each with the `ascii` of the entry that it copies.
+    copies: dict[str, str]
+    #: The mount points that we made there, and that have no mount in this namespace.
+    bare: list[str]
 
 
 def _statuses() -> dict[str, os.stat_result]:
@@ -50,10 +55,10 @@ def version() -> int:
     return zlib.crc32(ascii(facts).encode())
 
 
-def _entries(*, only_copies: bool) -> dict[str, Entry]:
+def _entries() -> dict[str, Entry]:
     entries = {}
     for name, status in _statuses().items():
-        if name not in _NOT_COPIED and not (only_copies and status.st_mtime != COPY_TIMES[1]):
+        if name not in _NOT_COPIED:
             with suppress(FileNotFoundError):
                 link = os.readlink(f"/dev/{name}") if stat.S_ISLNK(status.st_mode) else ""
                 owner = (0, 0) if link else (status.st_uid, status.st_gid)
@@ -68,9 +73,20 @@ def observe(target: Target) -> HostDev | None:
     with target.outside():
         if not os.path.samestat(os.fstat(null), os.stat("/dev/null")):
             return None
-        host = _entries(only_copies=False)
+        found = HostDev(_entries(), {}, [])
+        # These, such as shm, are mounts without a view too, and the job may unmount them.
+        hosts_mounts = [name for name in found.host if os.path.ismount(f"/dev/{name}")]
     top = target.table.top("/dev")
-    return HostDev(host, _entries(only_copies=True) if top and top.ours else {})
+    for name, entry in _entries().items() if top and top.ours else ():
+        if target.table.top(path := f"/dev/{name}") == top:
+            with suppress(OSError):  # it is the job's own work
+                if os.lstat(path).st_mtime != COPY_TIMES[1]:
+                    found.copies[name] = os.fsdecode(os.getxattr(path, _COPY_OF, follow_symlinks=False))
+                elif entry.link:
+                    found.copies[name] = ascii(entry)
+                elif name not in hosts_mounts:
+                    found.bare.append(name)
+    return found
 
 
 def steps(table: Table, in_dev: DevFound, found: HostDev, plan: Plan) -> Iterator[Step]:
@@ -85,9 +101,12 @@ def steps(table: Table, in_dev: DevFound, found: HostDev, plan: Plan) -> Iterato
         if mount and mount != top:
             is_outdated = has_lost_its_folder(mount)
         else:
-            is_outdated = name in found.copies and found.copies[name] != entry
-        if is_outdated or (entry and name not in names):
-            yield FollowHost(name, entry)
+            is_outdated = name in found.copies and found.copies[name] != ascii(entry)
+        if entry and name in found.bare and not entry.link:
+            yield BindHosts(name)
+        elif is_outdated or name in found.bare or (entry and name not in names):
+            twins = [m.point for m in table.mounts if (m.device, m.root) == (top.device, "/") and m != top]
+            yield FollowHost(name, entry, tuple(twins))
 
 
 class FollowHost(NamedTuple):
@@ -95,32 +114,37 @@ class FollowHost(NamedTuple):
 
     name: str
     entry: Entry | None
+    #: Where else the job has bound the copy, as in a chroot. A mount on the name there would keep it busy.
+    twins: tuple[str, ...]
 
     def apply(self, target: Target) -> None:
         dev, name, entry = target.open("/dev"), self.name, self.entry
+        for twin in self.twins:
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(target.open(twin)), os.fstat(dev)):
+                    target.unmount(f"{twin}/{name}")
         with suppress(OSError):  # the host or the job was quicker, or the mount is locked
             if os.path.lexists(f"/dev/{name}"):
                 target.remove(f"/dev/{name}")
-            if entry and not _make_node(dev, name, entry):
+            # A real node is better than a bind mount, which the job's chroots would not get.
+            if entry and make_node(dev, name, entry.mode, entry.rdev, entry.uid, entry.gid):
+                os.setxattr(f"/dev/{name}", _COPY_OF, ascii(entry).encode(), follow_symlinks=False)
+            elif entry:
                 with target.outside():
                     copy = copy_of(target.open("/dev"), name)
                 add_copy(dev, name, copy)
 
 
-def _make_node(dev: int, name: str, entry: Entry) -> bool:
-    """Make a node if we may, and return whether it was made.
+class BindHosts(NamedTuple):
+    """Binds the host's file or folder onto a mount point, which another of the job's namespaces has made."""
 
-    A real node is better than a bind mount, which the job's inner namespaces would not get.
-    """
-    if not (stat.S_ISCHR(entry.mode) or stat.S_ISBLK(entry.mode)):
-        return False
-    try:
-        os.mknod(name, entry.mode, entry.rdev, dir_fd=dev)
-    except PermissionError:
-        return False
-    os.chown(name, entry.uid, entry.gid, dir_fd=dev, follow_symlinks=False)
-    os.utime(name, COPY_TIMES, dir_fd=dev, follow_symlinks=False)
-    return True
+    name: str
+
+    def apply(self, target: Target) -> None:
+        with suppress(OSError):  # the host or the job was quicker
+            with target.outside():
+                clone = linux.clone_tree(target.open(f"/dev/{self.name}"), recursive=True)
+            bind_onto(target.open("/dev"), self.name, clone)
 
 
 class AddLoopNodes(NamedTuple):

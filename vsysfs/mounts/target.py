@@ -15,7 +15,7 @@ from vsysfs.base.mountinfo import Mount, read_mounts
 from vsysfs.base.nodes import open_in
 from vsysfs.mounts.our_mounts import Site, Table, view_of, within
 
-#: The times of a link or node that we copied, which tell it from one that the job made.
+#: The times of a link or a mount point that we made, which tell it from one that the job made.
 COPY_TIMES = (0, 0)
 
 
@@ -40,8 +40,9 @@ class Target:
         self._network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
         self._root = open_in(os.open(f"/proc/{pid}/root", os.O_PATH), rootfs, os.O_PATH | os.O_DIRECTORY)
         if not linux.may_mount():
-            # A user has every capability in a user namespace of their own making.
-            linux.setns(linux.owner_of(self.namespace), linux.CLONE_NEWUSER)
+            # A user has every capability in a user namespace of their own making, and in those below it.
+            # The job may be in one below, from which `home` could not be entered.
+            linux.setns(linux.owner_of(self.namespace if home is None else home), linux.CLONE_NEWUSER)
             linux.unshare(linux.CLONE_NEWNS)
         self._proc = os.open("/proc/self", os.O_PATH)
         self._outside = self._own_namespace()
@@ -344,11 +345,31 @@ def add_copy(folder: int, name: str, copy: int | str) -> None:
 
 def bind_into(folder: int, name: str, source: int) -> None:
     """Make a mount point in one of our tmpfs folders, and mount a detached tree on it. Closes `source`."""
-    mode = os.fstat(source).st_mode
-    if stat.S_ISDIR(mode):
+    status = os.fstat(source)
+    if stat.S_ISDIR(status.st_mode):
         os.mkdir(name, 0o755, dir_fd=folder)
-    else:
-        # A listing gives the mount point's type. Anyone may make the character node 0:0, but no block node.
-        os.mknod(name, 0o644 | (0 if stat.S_ISBLK(mode) else stat.S_IFMT(mode)), dir_fd=folder)
+    # The mount point gives a listing its type, and is all that `mount --bind /dev` takes into a chroot.
+    elif not make_node(folder, name, status.st_mode, status.st_rdev, status.st_uid, status.st_gid):
+        # Anyone may make the character node 0:0, but no block node.
+        kind = 0 if stat.S_ISBLK(status.st_mode) else stat.S_IFMT(status.st_mode)
+        os.mknod(name, 0o644 | kind, dir_fd=folder)
+    os.utime(name, COPY_TIMES, dir_fd=folder, follow_symlinks=False)
+    bind_onto(folder, name, source)
+
+
+def bind_onto(folder: int, name: str, source: int) -> None:
+    """Mount a detached tree on a name that exists. Closes `source`."""
     with linux.closing_fd(source), linux.closing_fd(open_below(folder, name)) as point:
         linux.move_mount(source, point)
+
+
+def make_node(folder: int, name: str, mode: int, rdev: int, uid: int, gid: int) -> bool:
+    """Make a device node. Return False if we may not, or if the mode and number are no device's."""
+    if not (rdev and (stat.S_ISCHR(mode) or stat.S_ISBLK(mode))):
+        return False
+    try:
+        os.mknod(name, mode, rdev, dir_fd=folder)
+    except PermissionError:
+        return False
+    os.chown(name, uid, gid, dir_fd=folder, follow_symlinks=False)
+    return True
