@@ -90,15 +90,17 @@ def test_a_container_may_mount_the_sysfs_that_it_could_without_a_view(sandbox, k
             assert tries(container) == tries(start(plain, masks)) == allowed
 
 
-def start_in(sandbox, in_view, script):
+def start_in(sandbox, in_view, script, user=False):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return sandbox.popen([*in_view, "sh", "-ec", script], **pipes)
+    return sandbox.popen([*in_view, "sh", "-ec", script], user=user, **pipes)
 
 
-def test_a_sysfs_that_the_job_mounts_on_its_view_is_soon_filtered_too(sandbox, in_view):
+@pytest.mark.parametrize("user", [False, True], ids=["root", "user"])
+def test_a_sysfs_that_the_job_mounts_on_its_view_is_soon_filtered_too(sandbox, in_view, user):
     look = "ls /sys/bus/pci/devices | xargs"
     inner = f"mount -t sysfs sysfs /sys; while read line; do {look}; done"
-    job = start_in(sandbox, in_view, f"{look}; unshare --net --mount sh -ec '{inner}'")
+    unshare = "unshare --net --mount" + " --map-root-user" * user
+    job = start_in(sandbox, in_view, f"{look}; {unshare} sh -ec '{inner}'", user=user)
     filtered = job.stdout.readline()
     assert filtered != sandbox.sh(look)
 
@@ -113,3 +115,10 @@ def test_a_nested_container_that_has_left_the_view_is_named_in_the_log(sandbox, 
     script = "mount -t tmpfs run /run; ip netns add a; ip netns exec a cat; true"
     job = start_in(sandbox, in_view, script)
     assert "(cat) has a /sys of its own, which is not filtered" in job.stderr.readline()
+
+
+@pytest.mark.parametrize("user", [False, True], ids=["root", "user"])
+def test_the_spare_sysfs_adds_no_cgroup_mount_that_a_program_could_take_for_its_own(sandbox, in_view, user):
+    argv = ["findmnt", "--list", "--noheadings", "--types=cgroup,cgroup2", "--output=TARGET"]
+    viewed, plain = (sandbox.run([*prefix, *argv], user=user).stdout.split() for prefix in (in_view, []))
+    assert sorted(viewed) == sorted(plain)

@@ -5,6 +5,7 @@ it. That one need not be within reach, so we keep a spare where no path leads. A
 filesystem before its view, as under a runtime's masks, gets no spare, or it could get past those masks.
 """
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from vsysfs.base import linux
 from vsysfs.mounts.our_mounts import SPARES_SOURCE, Table, view_of, within
 from vsysfs.mounts.plan import Plan
-from vsysfs.mounts.target import Step, Target, bind_into
+from vsysfs.mounts.target import Step, Target, bind_into, clone_alone
 
 #: The spares lie under this folder of /sys, which every machine that can serve a view has.
 _HIDING_PLACE = "fs/fuse/connections"
@@ -28,6 +29,8 @@ _MOUNT_POINTS = {
     ),
     "proc": ("fs/nfsd", "openprom", "sys/fs/binfmt_misc", "xen"),
 }
+#: The kernel compares these flags of a new sysfs with the spare's.
+_FLAGS = os.ST_RDONLY | os.ST_NOATIME | os.ST_NODIRATIME | os.ST_RELATIME
 
 
 def steps(table: Table, sys: str, proc: str | None, plan: Plan) -> Iterator[Step]:
@@ -74,7 +77,7 @@ class KeepSpares(NamedTuple):
 
     def apply(self, target: Target) -> None:
         with suppress(OSError):
-            spares = {kind: target.uncovered(path) for kind, path in self.originals.items()}
+            spares = {kind: self._spare(target, kind, path) for kind, path in self.originals.items()}
             if self.read_only_sysfs and "sysfs" in spares:
                 linux.set_mount(spares["sysfs"], read_only=True)
             lid = linux.clone_tree(target.open(self.place), recursive=True, read_only=self.read_only_sysfs)
@@ -85,3 +88,18 @@ class KeepSpares(NamedTuple):
                 linux.move_mount(lid, holder)
                 whole = linux.clone_tree(holder, recursive=True)
             target.put(whole, self.place)
+
+    def _spare(self, target: Target, kind: str, path: str) -> int:
+        """Return a clone, or a new sysfs if the clone would have the mounts that are locked to the old one.
+
+        Programs look for their cgroup in the mount table, and could pick a copy that no path reaches.
+        """
+        if (clone := clone_alone(target.open(path))) is not None:
+            return clone
+        if kind == "sysfs" and not self.read_only_sysfs:
+            with suppress(OSError):
+                linux.unshare(linux.CLONE_NEWNET)  # a user may mount only the sysfs of their own network
+                new = linux.new_mount("sysfs", {"source": "sysfs"})
+                if not (os.fstatvfs(new).f_flag ^ os.statvfs(path).f_flag) & _FLAGS:
+                    return new
+        return target.uncovered(path)
