@@ -1,7 +1,7 @@
 """Replaces the bind mounts in the folders that we made below /dev, so that a job can bind such a folder.
 
 `apptainer --contain` binds /dev/infiniband, /dev/dri and the like without the mounts in them. Root then gets
-only the empty mount points, and a user gets EINVAL.
+only the mount points, and a user gets EINVAL.
 
 For root, the bind mounts become real nodes. A user cannot make nodes, so theirs move to a folder in /sys and
 leave links behind. Every container that has the view binds /sys with all its mounts.
