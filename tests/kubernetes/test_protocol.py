@@ -213,7 +213,9 @@ def test_a_gvisor_container_with_a_device_is_left_alone_and_runs(runtime, daemon
     id = os.urandom(32).hex()
     runsc = [need_tool("runsc"), "--platform=ptrace", "--network=none", "--ignore-cgroups"]
     bundle = Runtime(machine).bundle(id, Spec(devices=["/dev/nvidia3"]))
-    assert machine.popen([*runsc, "create", "--bundle", bundle, id], stdout=subprocess.DEVNULL).wait() == 0
+    # runsc makes nobody the owner of its standard files, so those must not be the machine's /dev/null.
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    assert machine.popen([*runsc, "create", "--bundle", bundle, id], **pipes).wait() == 0
     try:
         pid = json.loads(machine.run([*runsc, "state", id]).stdout)["pid"]
         linux = {"cgroups_path": f"kubepods.slice:crio:{id}", "devices": [GPU]}
