@@ -35,7 +35,7 @@ def test_a_new_network_namespace_gets_a_sysfs(sandbox, in_view, user):
         {NEW_SYSFS.format("rw")}
         unshare -Urnm sh -ec 'mount -t tmpfs run /run; ip netns add a; ip netns exec a ls /sys/class/net'
     """
-    checks = "grep -q fuse.vsysfs /proc/self/mountinfo; test ! -e /sys/fs/fuse/connections/sysfs"
+    checks = "grep -q fuse.vsysfs /proc/self/mountinfo; test ! -e /sys/fs/fuse/connections/class"
     seen = sandbox.run([*in_view, "sh", "-ec", f"{checks}\n{script}"], user=user).stdout
     assert seen == sandbox.sh(script, user=user)
     assert seen.split().count("lo") == 2
@@ -122,3 +122,15 @@ def test_the_spare_sysfs_adds_no_cgroup_mount_that_a_program_could_take_for_its_
     argv = ["findmnt", "--list", "--noheadings", "--types=cgroup,cgroup2", "--output=TARGET"]
     viewed, plain = (sandbox.run([*prefix, *argv], user=user).stdout.split() for prefix in (in_view, []))
     assert sorted(viewed) == sorted(plain)
+
+
+@pytest.mark.parametrize(("user", "spares"), [(False, 2), (True, 1)], ids=["root", "user"])
+def test_the_spares_give_df_no_error(sandbox, in_view, user, spares):
+    """BusyBox's df fails on each path of the mount table that does not exist."""
+    if spares == 2:  # /proc has a GPU to hide too
+        load_driver(sandbox, host := small_host(sandbox.folder))
+        in_view = run_argv(sandbox, "gpus: [0]", host=host)
+    argv = ["sh", "-c", f"{need_tool('busybox')} df >/dev/null; cat /proc/self/mountinfo"]
+    viewed, plain = (sandbox.run([*prefix, *argv], user=user) for prefix in (in_view, []))
+    assert viewed.stdout.count(" vsysfs:spares ") == spares
+    assert viewed.stderr == plain.stderr

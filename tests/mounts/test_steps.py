@@ -146,7 +146,7 @@ def test_a_later_view_on_top_of_a_cover_is_left_alone():
 def test_a_spare_sysfs_defeats_no_mask_that_is_yet_to_come(mount_points, read_only, spare):
     plan, found = saved("starting")
     todo = steps(found, plan | {"mount_points": mount_points, "read_only": read_only})
-    wanted = KeepSpares("/sys/fs/fuse/connections", {"sysfs": "/sys"}, read_only_sysfs=True)
+    wanted = KeepSpares("/sys/fs/fuse", {"sysfs": "/sys"}, read_only_sysfs=True)
     assert only(KeepSpares, todo) == [wanted] * spare
 
 

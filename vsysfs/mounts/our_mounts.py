@@ -17,7 +17,7 @@ from vsysfs.base.mountinfo import FUSE_TYPE, Mount
 
 _COVER_ROOT = re.compile(r"/(\d+-[0-9a-f]+)/sys(/.*)", re.DOTALL)
 _DELETED = "//deleted"
-#: The source of the tmpfs that holds the spares. It belongs to no view, and stays after a detach.
+#: The source of a tmpfs that holds a spare. It belongs to no view, and stays after a detach.
 SPARES_SOURCE = "vsysfs:spares"
 
 

@@ -16,7 +16,9 @@ from vsysfs.mounts.plan import Plan
 from vsysfs.mounts.target import Step, Target, bind_into, clone_alone
 
 #: The spares lie under this folder of /sys, which every machine that can serve a view has.
-_HIDING_PLACE = "fs/fuse/connections"
+_HIDING_PLACE = "fs/fuse"
+#: Their mount point is named after the real folder in it, as `df` looks up each path of the mount table.
+_NAME = "connections"
 #: The folders that the kernel keeps empty for others to be mounted on. A mount there does not count.
 _MOUNT_POINTS = {
     "sysfs": (
@@ -40,14 +42,15 @@ def steps(table: Table, sys: str, proc: str | None, plan: Plan) -> Iterator[Step
         *plan["mount_points"],
         *(path.removeprefix("/sys/") for path in plan["read_only"] if path != "/sys"),
     ]
-    if (plan["served"] or plan["replayed_tops"]) and _was_bare(table, "sysfs", sys, plan["folder"], coming):
-        wanted["sysfs"] = sys
     if proc and plan["spare_proc"] and (any(plan["hidden_in_proc"].values()) or plan.get("replayed_driver")):
         # What is mounted on /proc for a replayed host stands for its drivers' own folders.
         may_have = plan["replayed_tops"] or _was_bare(table, "proc", proc, plan["folder"])
         wanted |= {"proc": proc} if may_have else {}
-    missing = {kind: path for kind, path in wanted.items() if not table.at(f"{place}/{kind}")}
-    if missing:
+    is_covered = plan["served"] or plan["replayed_tops"] or wanted  # to hide a spare covers a part of it too
+    if is_covered and _was_bare(table, "sysfs", sys, plan["folder"], coming):
+        wanted["sysfs"] = sys
+    kept = {mount.kind for mount in table.at(f"{place}/{_NAME}") if mount.root == "/"}
+    if missing := {kind: path for kind, path in wanted.items() if kind not in kept}:
         yield KeepSpares(place, missing, read_only_sysfs="/sys" in plan["read_only"])
 
 
@@ -60,13 +63,13 @@ def _was_bare(table: Table, kind: str, point: str, folder: str, coming: Iterable
         mount.point.removeprefix(f"{point}/")
         for mount in table.mounts
         if mount.parent == base.id and view_of(mount) != folder and not table.is_replayed(mount)
-        if mount.source not in ("vsysfs", f"vsysfs:{folder}") or view_of(mount)
+        if mount.source not in ("vsysfs", f"vsysfs:{folder}", SPARES_SOURCE) or view_of(mount)
     ]
     return all(within(path, *_MOUNT_POINTS[kind]) for path in (*others, *coming))
 
 
 class KeepSpares(NamedTuple):
-    """Mounts a tmpfs with the spares on a folder, and on top of that what the folder showed before.
+    """Mounts a tmpfs with each spare on a folder, and on top of those what the folder showed before.
 
     It never fails: a job that cannot start containers is better than one that cannot start.
     """
@@ -81,12 +84,12 @@ class KeepSpares(NamedTuple):
             if self.read_only_sysfs and "sysfs" in spares:
                 linux.set_mount(spares["sysfs"], read_only=True)
             lid = linux.clone_tree(target.open(self.place), recursive=True, read_only=self.read_only_sysfs)
-            holder = target.new_tmpfs(source=SPARES_SOURCE)
-            with target.workshop(holder):
-                for kind, spare in spares.items():
-                    bind_into(holder, kind, spare)
-                linux.move_mount(lid, holder)
-                whole = linux.clone_tree(holder, recursive=True)
+            holders = [target.new_tmpfs(source=SPARES_SOURCE) for _ in spares]
+            with target.workshop(holders[0]):
+                for holder, spare, above in zip(holders, spares.values(), [*holders[1:], lid], strict=True):
+                    bind_into(holder, _NAME, spare)
+                    linux.move_mount(above, holder)
+                whole = linux.clone_tree(holders[0], recursive=True)
             target.put(whole, self.place)
 
     def _spare(self, target: Target, kind: str, path: str) -> int:
