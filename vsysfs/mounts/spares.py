@@ -36,7 +36,8 @@ _FLAGS = os.ST_RDONLY | os.ST_NOATIME | os.ST_NODIRATIME | os.ST_RELATIME
 
 
 def steps(table: Table, sys: str, proc: str | None, plan: Plan) -> Iterator[Step]:
-    place, wanted = f"{sys}/{_HIDING_PLACE}", {}
+    place = f"{sys}/{_HIDING_PLACE}"
+    wanted: dict[str, str] = {}
     # A runtime masks paths, and makes them read-only, only after its hooks have run.
     coming = [
         *plan["mount_points"],
