@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -201,7 +202,8 @@ def test_a_program_that_hangs_is_ended_at_its_deadline(sandbox, host):
     ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)], ids=["kill", "Ctrl-C"]
 )
 def test_a_signal_leaves_nothing_behind(sandbox, host, send, number):
-    argv = [VSYSFS, "verify", "--host", host, "--program=rocm", "--", *HANGS_IN_A_VIEW]
+    verify = [VSYSFS, "verify", "--host", host, "--program=rocm", "--", *HANGS_IN_A_VIEW]
+    argv = ["env", "--default-signal", *verify]  # the tests may run in the background, which ignores Ctrl-C
     scratch = sandbox.folder / "scratch"
     scratch.mkdir()
     process = sandbox.popen(argv, env={"TMPDIR": str(scratch)}, stderr=subprocess.PIPE, process_group=0)
@@ -213,6 +215,12 @@ def test_a_signal_leaves_nothing_behind(sandbox, host, send, number):
     assert process.returncode == 128 + number
     wait_for(lambda: not processes(sandbox), lambda: str(processes(sandbox)))
     assert not list(scratch.iterdir())
+
+
+def test_under_nohup_it_outlives_a_hangup(sandbox, host):
+    policy, hang_up = write_policy(sandbox, ONE_GPU), "kill -HUP -$(ps -o pgid= -p $PPID | xargs)"
+    argv = ["nohup", VSYSFS, "verify", policy, "--host", host, "--program=rocm", "--", "sh", "-ec", hang_up]
+    assert re.search(r"command sh +same", sandbox.run(argv, process_group=0).stdout)
 
 
 def test_a_saved_report_replays_and_holds_no_identifier(sandbox, host, inventory):

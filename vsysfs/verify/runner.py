@@ -65,7 +65,9 @@ def _leave(number: int, _: object) -> None:
 
 def main() -> None:
     for number in _ENDING_SIGNALS:
-        signal.signal(number, _leave)
+        # Under nohup or in a script's background, verify ignores some of them, and so must we.
+        if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _leave)
     print("{}", flush=True)
     for line in sys.stdin:
         print(json.dumps(run(**json.loads(line))), flush=True)
