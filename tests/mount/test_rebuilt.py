@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.mount.test_programs import outputs, places
+from tests.mount.test_programs import outputs
 from tests.support.audit import snapshot_of_view
 from tests.support.guests import GUESTS, paired
 from tests.support.mounted import on_host, run_argv, write_policy
@@ -28,6 +28,14 @@ def in_view(sandbox, guest):
     return run_argv(sandbox, keys, host=guest.host.folder, top=guest.top)
 
 
+def numa_nodes(parent, mask=0):
+    """Yield the address or name of each of lstopo's devices, with the mask of its NUMA nodes."""
+    for part in parent.findall("object"):
+        if part.get("type") in ("PCIDev", "OSDev"):
+            yield part.get("pci_busid", part.get("name")), mask
+        yield from numa_nodes(part, int(part.get("nodeset", hex(mask)), 16))
+
+
 @pytest.mark.parametrize(("name", "user"), list(zip(GUESTS, (True, False, False), strict=True)))
 def test_programs_run_clean_and_hwloc_finds_each_devices_numa_node(sandbox, cloud, name, user):
     guest = cloud(name)
@@ -40,13 +48,12 @@ def test_programs_run_clean_and_hwloc_finds_each_devices_numa_node(sandbox, clou
         line for line in (sandbox.folder / "errors").read_text().splitlines() if "libkmod" not in line
     ] == []
 
-    rails, found = [guest.rails[1], guest.rails[-1]], places(xml)
+    rails, found = [guest.rails[1], guest.rails[-1]], dict(numa_nodes(ElementTree.fromstring(xml)))
     assert ibstat.split() == sorted(re.findall(r"mlx5_\w+", ibv)) == [adapter.name for _, adapter, _ in rails]
     assert len(re.findall(r" 0302: ", listed)) == len(re.findall(r" 0207: ", listed)) == 2
     for gpu, adapter, numa in rails:
-        [nodes] = [nodes for _, nodes, names in found.values() if adapter.name in names]
         # hwloc gives all of a root bus one place, and devices that shared one stay on it.
-        assert int(nodes, 16) == int(found[gpu.address][1], 16) == (1 << numa if name == "hyperv" else 0b11)
+        assert found[adapter.name] == found[gpu.address] == (1 << numa if name == "hyperv" else 0b11)
 
 
 def hwloc_distances(xml):
