@@ -41,9 +41,9 @@ def masks_of(container):
     return container.run(script).stdout.split()
 
 
-def until_notifying(worker):
-    """Adds or removes a disk, and waits for the mounter's fork that tells the kernel's caches."""
-    return f"""
+def kill_while_notifying(guest, keeper, worker):
+    """Adds and removes a disk until the mounter has a fork, which tells the kernel's caches."""
+    guest.run(f"""
         : >{HURRY}; notifier=; turns=0
         until [ "$notifier" ]; do
             [ $((turns % 200)) != 0 ] || {TOGGLE}
@@ -52,45 +52,55 @@ def until_notifying(worker):
             mounter=; read -r mounter _ </proc/{worker}/task/{worker}/children || :
             [ -z "$mounter" ] || read -r notifier _ </proc/$mounter/task/$mounter/children || :
         done
-    """
-
-
-def kill_while_notifying(guest, keeper, worker):
-    guest.run(f"{until_notifying(worker)} kill -9 {worker}; rm {HURRY}")
+        kill -9 {worker}; rm {HURRY}
+    """)
 
 
 def kill_while_the_notifier_is_stuck(guest, keeper, worker):
     """An invalidation waits, unkillably, for a lookup in its folder that the worker has not answered.
 
-    A notifier that has sent its invalidations before it is stopped just ends, and the next one is tried.
+    The mounter is frozen until both are under way. The worker would continue one that was only stopped.
     """
+    group = "/sys/fs/cgroup/frozen"
     script = f"""
         alive() {{ grep -qs '^State:.[RSD]' /proc/$1/status; }}
-        kill -STOP {keeper}
-        while :; do
-            {until_notifying(worker)}
-            # The worker first: it would continue a stopped notifier within a second.
-            kill -STOP {worker} $notifier || :
-            # Another fork of the mounter's would wait for the stopped worker.
-            if ! ls -l /proc/$notifier/fd | grep -q memfd:invalidations; then
-                kill -CONT $notifier {worker} || :; continue
-            fi
-            # The lookup of a new name holds the folder's lock while it waits.
-            [ -e /proc/$(cat /run/rail0.pid)/root{BLOCK}/absent-{worker}-$notifier ] &
-            while alive $! && ! grep -qs 'fuse_\\|lookup_slow' /proc/$!/stack; do :; done
-            kill -CONT $notifier || :
-            while alive $notifier; do
-                if grep -qs fuse_reverse_inval /proc/$notifier/stack; then
-                    kill -9 {worker}; exit
-                fi
+        has_sent() {{
+            for _ in $(seq 50); do
+                if ls -l /proc/{worker}/fd 2>&1 | grep -q memfd:invalidations; then return; fi
             done
-            kill -CONT {worker}
+            false
+        }}
+        thaw() {{ echo $mounter >/sys/fs/cgroup/cgroup.procs; }}
+        read -r mounter _ </proc/{worker}/task/{worker}/children || :
+        disks=/proc/$(cat /run/rail0.pid)/root{BLOCK}; turn=0
+        mkdir -p {group}; echo 1 >{group}/cgroup.freeze; kill -STOP {keeper}
+        while :; do
+            turn=$((turn + 1))
+            echo $mounter >{group}/cgroup.procs
+            [ -L $disks/zram1 ] || : # the kernel now has an answer to forget
+            {TOGGLE}
+            if ! has_sent; then # the worker still waits for an earlier task of the mounter's
+                thaw
+                until [ "$(readlink $disks/zram1)" = "$(readlink {BLOCK}/zram1)" ]; do :; done
+                continue
+            fi
+            kill -STOP {worker}
+            # The lookup of a new name holds the folder's lock while it waits.
+            [ -e $disks/absent-{worker}-$turn ] &
+            while alive $! && ! grep -qs 'fuse_\\|lookup_slow' /proc/$!/stack; do :; done
+            thaw
+            for _ in $(seq 30); do
+                for fork in $(cat /proc/$mounter/task/$mounter/children); do
+                    if grep -qs fuse_reverse_inval /proc/$fork/stack; then kill -9 {worker}; exit; fi
+                done
+            done
+            kill -CONT {worker} # that invalidation was for other folders
         done
     """
     try:
         guest.run(script)
     finally:  # the later tests share this daemon
-        guest.run(f"rm -f {HURRY}; kill -CONT {worker} || :; kill -CONT {keeper}")
+        guest.run(f"echo 0 >{group}/cgroup.freeze; rmdir {group} || :; kill -CONT {worker} {keeper} || :")
 
 
 def restart(guest, keeper, worker):
