@@ -162,8 +162,7 @@ class AddLoopNodes(NamedTuple):
             with suppress(FileNotFoundError), target.outside(), open(_LOOP_PARTITIONS, "rb") as file:
                 minors += int(file.read())
             for number in range(_LOOP_NODES):
+                rdev = os.makedev(_LOOP_MAJOR, number * minors)
                 with suppress(FileExistsError):
-                    os.mknod(f"loop{number}", mode, os.makedev(_LOOP_MAJOR, number * minors), dir_fd=dev)
-                    os.chown(
-                        f"loop{number}", self.control.uid, self.control.gid, dir_fd=dev, follow_symlinks=False
-                    )
+                    if not make_node(dev, f"loop{number}", mode, rdev, self.control.uid, self.control.gid):
+                        return

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from vsysfs.base import linux
 from vsysfs.base.nodes import NVIDIA_CTL_MINOR, NVIDIA_MAJOR, NVIDIA_MODESET_MINOR
 from vsysfs.mounts.plan import Plan
-from vsysfs.mounts.target import Step, Target
+from vsysfs.mounts.target import Step, Target, make_node
 
 _DRIVER = "/proc/driver/nvidia"
 _MODIFY, _KEEP = "ModifyDeviceFiles: 1\n", "ModifyDeviceFiles: 0\n"
@@ -69,8 +69,7 @@ class MakeNode(NamedTuple):
     def apply(self, target: Target) -> None:
         folder, name = os.path.split(self.path)
         with suppress(FileExistsError, PermissionError):
-            os.mknod(name, stat.S_IFCHR | self.mode, self.rdev, dir_fd=target.open(folder))
-            os.chown(name, self.uid, self.gid, dir_fd=target.open(folder), follow_symlinks=False)
+            make_node(target.open(folder), name, stat.S_IFCHR | self.mode, self.rdev, self.uid, self.gid)
 
 
 class CoverParams(NamedTuple):
