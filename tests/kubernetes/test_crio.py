@@ -8,6 +8,8 @@ from tests.support.crio import Crio
 from tests.support.daemon import Daemon
 from tests.support.sandbox import VSYSFS
 
+pytestmark = pytest.mark.on_request
+
 POLICY = """\
 views:
   - {name: near, match: {namespace: ml}, rdma: nearest}

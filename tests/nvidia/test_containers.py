@@ -84,6 +84,7 @@ def test_runc_under_the_toolkits_stand_in(sandbox, node, image):
         assert_same_gpus_and_fewer_adapters(sandbox, inventory, env, *prefixes)
 
 
+@pytest.mark.on_request
 def test_podman_with_the_real_toolkits_cdi_spec_and_hooks(sandbox, node, image):
     """The toolkit brings NVIDIA's libraries and nodes. Only the driver's stand-in comes from the test."""
     toolkit = shutil.which("nvidia-ctk") or pytest.skip("nvidia-ctk is not in PATH")
